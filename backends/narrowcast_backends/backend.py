@@ -1,0 +1,62 @@
+"""What the GPU backends share: the kernels, and the order in which products are tried."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+from narrowcast_backends import portable
+from narrowcast_backends.kernels import amax, dequantize, matmul, quantize, update_scales
+from narrowcast_backends.program import Program
+from narrowcast_backends.runtime import Executable, Launcher, Route, Runtime
+from narrowcast_backends.target import DeclinedError, Target
+from narrowcast_core.host import Arrays, Specs
+from narrowcast_core.ops.amax import Amax
+from narrowcast_core.ops.dequantize import Dequantize
+from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.ops.op import Op
+from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.update_scales import UpdateScales
+
+KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
+    Amax: amax.lower,
+    Quantize: quantize.lower,
+    Dequantize: dequantize.lower,
+    Matmul: matmul.lower,
+    UpdateScales: update_scales.lower,
+}
+
+
+def lower(op: Op, specs: Specs, target: Target) -> Program:
+    """The op as launches of the shared kernels."""
+    if type(op) not in KERNELS:
+        raise DeclinedError("it has no kernel")
+    return KERNELS[type(op)](op, specs, target)
+
+
+class Backend(abc.ABC):
+    name: ClassVar[str]
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+
+    @abc.abstractmethod
+    def blas(self, op: Matmul, specs: Specs, device: int) -> Route:
+        """The product by the vendor's library, or DeclinedError."""
+
+    def route(self, op: Op, specs: Specs, device: int, tuned: bool = True) -> Route:
+        """The fastest way to run `op`, or DeclinedError. Untuned, it is the same on any vendor."""
+        target = self.runtime.target(device)
+        if isinstance(op, Matmul):
+            with contextlib.suppress(DeclinedError):
+                return self.blas(op, specs, device) if tuned else portable.route(op, specs, target)
+        executable = Executable(lower(op, specs, target), self.runtime, device)
+        if not isinstance(op, Amax):
+            return executable
+
+        def finished(host: Launcher, arrays: Arrays) -> Arrays:
+            return amax.finish(op, host, executable(host, arrays))
+
+        return finished

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: cuda-python for discovery and launches, cuBLASLt for products."""

@@ -1,0 +1,153 @@
+"""cuBLASLt's C interface, on raw addresses. The constants are those of cublasLt.h."""
+
+import ctypes
+import functools
+import threading
+import weakref
+from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+from narrowcast_backends.cuda.gemm import Problem, Scale
+from narrowcast_backends.target import DeclinedError
+from narrowcast_core.capabilities import Version, dotted
+
+DATA_TYPE = {"float32": 0, "float16": 2, "bfloat16": 14, "e4m3": 28, "e5m2": 29}
+COMPUTE_32F, OP_T, EPILOGUE_BIAS = 68, 1, 4
+TRANSA, EPILOGUE, BIAS_POINTER, A_SCALE_POINTER, B_SCALE_POINTER = 3, 7, 8, 17, 18
+FAST_ACCUM, BIAS_DATA_TYPE, A_SCALE_MODE, B_SCALE_MODE = 25, 26, 31, 32
+PREF_MAX_WORKSPACE, PREF_MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
+WORKSPACE_LIMIT = 32 << 20  # What NVIDIA recommends for Hopper.
+OLDEST_FOR_FP8, OLDEST_FOR_SCALE_MODES = (12, 1, 3), (12, 9)
+
+
+class _Heuristic(ctypes.Structure):
+    _fields_ = (
+        ("algo", c_uint64 * 8),
+        ("workspace", c_size_t),
+        ("state", c_int),
+        ("waves", c_float),
+        ("reserved", c_int * 4),
+    )
+
+
+@functools.cache
+def _library() -> Any:
+    """Reuses the copy that a framework has already loaded, if there is one."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+    library.cublasLtGetVersion.restype = c_size_t
+    library.cublasLtMatmul.argtypes = [c_void_p] * 14 + [c_size_t, c_void_p]
+    return library
+
+
+def version() -> Version:
+    number = _library().cublasLtGetVersion()
+    return number // 10000, number // 100 % 100, number % 100
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(_library(), name)(*arguments):
+        raise DeclinedError(f"{name} returned status {status}")
+
+
+@functools.cache
+def _handle(device: int) -> c_void_p:
+    """Binds to the thread's device, which must be `device`."""
+    _call("cublasLtCreate", byref(handle := c_void_p()))
+    return handle
+
+
+def _set(kind: str, owner: c_void_p, attribute: int, value: Any) -> None:
+    _call(
+        f"cublasLt{kind}SetAttribute",
+        owner,
+        attribute,
+        byref(value),
+        c_size_t(ctypes.sizeof(value)),
+    )
+
+
+class Plan:
+    """Descriptors and an algorithm for one Problem. Call it as a `Gemm` step.
+
+    The library is column-major, so it computes the transposed product: its A is our rhs.
+    """
+
+    def __init__(self, problem: Problem, device: int, workspace: int) -> None:
+        modes = problem.lhs_scale is not Scale.TENSOR
+        if version() < (oldest := OLDEST_FOR_SCALE_MODES if modes else OLDEST_FOR_FP8):
+            raise DeclinedError(f"it needs cuBLASLt {dotted(oldest)}; found {dotted(version())}")
+        self._handle = _handle(device)
+        self._desc = self._create("MatmulDesc", COMPUTE_32F, DATA_TYPE["float32"])
+        settings: dict[int, Any] = {
+            TRANSA: c_int(OP_T),
+            FAST_ACCUM: c_int8(problem.fast_accumulate),
+        }
+        if modes:
+            settings[A_SCALE_MODE] = c_int(problem.rhs_scale)
+            settings[B_SCALE_MODE] = c_int(problem.lhs_scale)
+        self._pointers = [B_SCALE_POINTER, A_SCALE_POINTER]
+        if problem.bias:
+            settings[EPILOGUE] = c_int(EPILOGUE_BIAS)
+            settings[BIAS_DATA_TYPE] = c_int(DATA_TYPE[problem.out])
+            self._pointers.append(BIAS_POINTER)
+        # A stand-in for the heuristic, with the least alignment that we promise.
+        settings |= dict.fromkeys(self._pointers, c_void_p(16))
+        for attribute, value in settings.items():
+            _set("MatmulDesc", self._desc, attribute, value)
+        self._a = self._layout(problem.rhs, problem.n, problem.k)
+        self._b = self._layout(problem.lhs, problem.m, problem.k)
+        self._d = self._layout(problem.out, problem.m, problem.n)
+
+        best = self._choose(workspace)
+        self.workspace: int = best.workspace
+        self._algo = byref(best)
+        self._alpha, self._beta = byref(c_float(1)), byref(c_float(problem.accumulate))
+        self._slot = c_void_p()
+        self._slot_arguments = byref(self._slot), c_size_t(8)
+        self._set_attribute = _library().cublasLtMatmulDescSetAttribute
+        self._matmul = _library().cublasLtMatmul
+        self._lock = threading.Lock()  # The scales' addresses live in the shared descriptor.
+
+    def _create(self, kind: str, *arguments: Any) -> c_void_p:
+        _call(f"cublasLt{kind}Create", byref(made := c_void_p()), *arguments)
+        weakref.finalize(self, getattr(_library(), f"cublasLt{kind}Destroy"), made).atexit = False
+        return made
+
+    def _layout(self, dtype: str, rows: int, cols: int) -> c_void_p:
+        """A row-major `[rows, cols]` is a column-major `[cols, rows]`."""
+        sizes = c_uint64(cols), c_uint64(rows), c_int64(cols)
+        return self._create("MatrixLayout", DATA_TYPE[dtype], *sizes)
+
+    def _choose(self, workspace: int) -> _Heuristic:
+        preference = self._create("MatmulPreference")
+        _set("MatmulPreference", preference, PREF_MAX_WORKSPACE, c_uint64(workspace))
+        for attribute in PREF_MIN_ALIGNMENTS:
+            _set("MatmulPreference", preference, attribute, c_int(16))  # The default assumes 256.
+        best, found = _Heuristic(), c_int()
+        problem = self._handle, self._desc, self._a, self._b, self._d, self._d, preference
+        _call("cublasLtMatmulAlgoGetHeuristic", *problem, 1, byref(best), byref(found))
+        if not found.value:
+            raise DeclinedError("cuBLASLt has no algorithm for it")
+        return best
+
+    def __call__(self, stream: int, *addresses: int) -> None:
+        lhs, lhs_scale, rhs, rhs_scale, bias, out, workspace = addresses
+        status = 0
+        with self._lock:
+            for attribute, address in zip(
+                self._pointers, (lhs_scale, rhs_scale, bias), strict=False
+            ):
+                self._slot.value = address
+                status |= self._set_attribute(self._desc, attribute, *self._slot_arguments)
+            status = status or self._matmul(
+                self._handle, self._desc, self._alpha, rhs, self._a, lhs, self._b, self._beta,
+                out, self._d, out, self._d, self._algo,
+                workspace if self.workspace else None, self.workspace, stream,
+            )  # fmt: skip
+        if status:
+            raise RuntimeError(f"cublasLtMatmul failed with status {status}")
+
+
+plan = functools.lru_cache(maxsize=4096)(Plan)

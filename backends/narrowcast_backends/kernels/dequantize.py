@@ -1,0 +1,78 @@
+"""From codes and scales back to high precision."""
+
+import triton
+import triton.language as tl
+
+from narrowcast_backends.kernels import elements, hadamard, scales, tiles
+from narrowcast_backends.program import Program, Width
+from narrowcast_backends.target import Target
+from narrowcast_core.host import Spec, Specs
+from narrowcast_core.ops.dequantize import Dequantize
+from narrowcast_core.ops.op import check_stored
+
+
+@triton.jit
+def load_values(
+    codes: tl.tensor, r: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor,
+    COLS: tl.constexpr, CAST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Decoded, unscaled elements. `stride` is the bytes in a row of codes."""
+    PER_BYTE: tl.constexpr = 8 // CAST.element.bits
+    c = left // PER_BYTE + tl.arange(0, COLS // PER_BYTE)
+    pointers, inside = tiles.address(codes, r, c, rows, stride)
+    code = tl.load(pointers, inside, 0)
+    if CAST.packed:
+        code = elements.unpack(code)
+    return elements.decode(code, CAST.element)
+
+
+@triton.jit
+def apply_scales(
+    v: tl.tensor, scale: tl.tensor, r: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor,
+    CAST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    ROWS: tl.constexpr = v.shape[0]
+    COLS: tl.constexpr = v.shape[1]
+    RUN: tl.constexpr = COLS if CAST.block[1] == 0 or CAST.block[1] > COLS else CAST.block[1]
+    i = scales.block_of(r, CAST.block[0])[:, None]
+    j = scales.block_of(left, CAST.block[1]) + tl.arange(0, COLS // RUN)[None, :]
+    pointers, exists = scales.address(scale, i, j, rows, stride * (8 // CAST.element.bits), CAST)
+    each = scales.decode(tl.load(pointers, exists, 0), CAST)
+    return tl.reshape(tl.reshape(v, [ROWS, COLS // RUN, RUN]) * each[:, :, None], [ROWS, COLS])
+
+
+@triton.jit
+def dequantize_kernel(
+    codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, stride: tl.tensor, CAST: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    width = stride * (8 // CAST.element.bits)
+    top, left = tiles.corner(tl.program_id(0), width, ROWS, COLS)
+    r = top + tl.arange(0, ROWS)
+    v = apply_scales(
+        load_values(codes, r, left, rows, stride, COLS, CAST), scale, r, left, rows, stride, CAST
+    )
+    if tensor_scale is not None:
+        v *= tl.load(tensor_scale)
+    pointers, inside = tiles.address(out, r, left + tl.arange(0, COLS), rows, width)
+    tl.store(pointers, hadamard.unrotate(v, CAST.hadamard).to(out.dtype.element_ty), inside)
+
+
+def lower(op: Dequantize, specs: Specs, target: Target) -> Program:
+    tiles.check_block(op.cast)
+    program, tile = Program(specs), target.tiles.dequantize
+    rows, width = check_stored("the tensor to dequantize", op.cast, specs)
+    out = program.allocate(Spec((rows, width), op.dtype))
+    program.launch(
+        dequantize_kernel,
+        tiles.count(rows, width, tile),
+        tile,
+        **dict(zip(("codes", "scale", "tensor_scale"), program.inputs(), strict=True)),
+        out=out,
+        rows=rows,
+        stride=Width(width * op.cast.element.bits // 8),
+        CAST=op.cast,
+        ROWS=tile.rows,
+        COLS=tile.cols,
+    )
+    return program.returning(out)

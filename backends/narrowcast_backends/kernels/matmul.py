@@ -1,0 +1,160 @@
+"""The scaled product, for all that the vendor's BLAS does not serve.
+
+Native operands go to the FP8 matrix units as they are. Others are decoded to bfloat16, which holds
+any code times any one-byte scale exactly. fp32 scales multiply the sums, in fp32.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from narrowcast_backends.kernels import dequantize, elements, scales, tiles
+from narrowcast_backends.program import Program, Width
+from narrowcast_backends.target import DeclinedError, Target
+from narrowcast_core.capabilities import emulation_reason
+from narrowcast_core.cast import Cast
+from narrowcast_core.host import Spec, Specs
+from narrowcast_core.ops.matmul import Matmul
+
+_GROUP = tl.constexpr(8)  # Rows of tiles that run together, and so share operands in the L2 cache.
+
+
+@dataclass(frozen=True)
+class Side:
+    """What the kernel is told of one operand, when it is compiled."""
+
+    cast: Cast
+    native: Any
+
+    @property
+    def scaled_each_step(self) -> bool:
+        return not self.cast.byte_scales and self.cast.block[1] > 0
+
+    @property
+    def scaled_last(self) -> bool:
+        return self.cast.block[1] == 0
+
+
+@triton.jit
+def _operand(
+    codes: tl.tensor, scale: tl.tensor, r: tl.tensor, start: tl.tensor, rows: tl.tensor,
+    stride: tl.tensor, DEPTH: tl.constexpr, SIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if SIDE.native is not None:
+        typed = codes.to(tl.pointer_type(SIDE.native))
+        pointers, inside = tiles.address(typed, r, start + tl.arange(0, DEPTH), rows, stride)
+        tile = tl.load(pointers, inside, 0.0)
+    else:
+        v = dequantize.load_values(codes, r, start, rows, stride, DEPTH, SIDE.cast)
+        if SIDE.cast.byte_scales:
+            v = dequantize.apply_scales(v, scale, r, start, rows, stride, SIDE.cast)
+        tile = v.to(tl.bfloat16)
+    return tile
+
+
+@triton.jit
+def _row_scales(
+    scale: tl.tensor,
+    r: tl.tensor,
+    start: tl.tensor,
+    rows: tl.tensor,
+    stride: tl.tensor,
+    CAST: tl.constexpr,
+) -> tl.tensor:
+    i, j = scales.block_of(r, CAST.block[0]), scales.block_of(start, CAST.block[1])
+    pointers, exists = scales.address(scale, i, j, rows, stride * (8 // CAST.element.bits), CAST)
+    return tl.load(pointers, exists, 0.0)
+
+
+@triton.jit
+def matmul_kernel(
+    a: tl.tensor, a_scale: tl.tensor, a_tensor_scale: tl.tensor,
+    b: tl.tensor, b_scale: tl.tensor, b_tensor_scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    m: tl.tensor, n: tl.tensor, k: tl.tensor, a_stride: tl.tensor, b_stride: tl.tensor,
+    A: tl.constexpr, B: tl.constexpr, IMPRECISE: tl.constexpr, ACCUMULATE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    in_group = _GROUP * tl.cdiv(n, COLS)
+    first, place = tl.program_id(0) // in_group * _GROUP, tl.program_id(0) % in_group
+    height = tl.minimum(tl.cdiv(m, ROWS) - first, _GROUP)
+    r = (first + place % height) * ROWS + tl.arange(0, ROWS)
+    c = place // height * COLS + tl.arange(0, COLS)
+
+    y = tl.zeros([ROWS, COLS], tl.float32)
+    for step in range(tl.cdiv(k, DEPTH)):
+        start = step * DEPTH
+        lhs = _operand(a, a_scale, r, start, m, a_stride, DEPTH, A)
+        rhs = tl.trans(_operand(b, b_scale, c, start, n, b_stride, DEPTH, B))
+        if A.scaled_each_step or B.scaled_each_step:
+            part = tl.dot(lhs, rhs)
+            if A.scaled_each_step:
+                part *= _row_scales(a_scale, r, start, m, a_stride, A.cast)[:, None]
+            if B.scaled_each_step:
+                y = tl.fma(part, _row_scales(b_scale, c, start, n, b_stride, B.cast)[None, :], y)
+            else:
+                y += part
+        else:
+            y = tl.dot(lhs, rhs, y, max_num_imprecise_acc=IMPRECISE)
+
+    origin = tl.zeros([], tl.int32)
+    if A.scaled_last:
+        y *= _row_scales(a_scale, r, origin, m, a_stride, A.cast)[:, None]
+    if B.scaled_last:
+        y *= _row_scales(b_scale, c, origin, n, b_stride, B.cast)[None, :]
+    if a_tensor_scale is not None:
+        y *= tl.load(a_tensor_scale)
+    if b_tensor_scale is not None:
+        y *= tl.load(b_tensor_scale)
+    if bias is not None:
+        y += tl.load(bias + c, c < n, 0.0).to(tl.float32)[None, :]
+    if ACCUMULATE:
+        y += tiles.load_wide(out, r, c, m, n)
+    pointers, inside = tiles.address(out, r, c, m, n)
+    tl.store(pointers, y.to(out.dtype.element_ty), inside)
+
+
+def lower(op: Matmul, specs: Specs, target: Target) -> Program:
+    native = emulation_reason(target.arch, op.product) is None
+    a, b = (
+        Side(cast, elements.triton_type(cast.format) if native else None)
+        for cast in (op.product.lhs, op.product.rhs)
+    )
+    for side in a, b:
+        tiles.check_block(side.cast)
+    steps = [side.cast.block[1] for side in (a, b) if side.scaled_each_step]
+    depth = min([128 if native else 64, *steps])
+    if depth < 16:
+        raise DeclinedError(f"an fp32 scale must cover 16 or more of the summed axis, not {depth}")
+    fast = op.product.fast_accumulate and not steps
+    choice = target.tiles
+    tile = (choice.matmul_fast if fast else choice.matmul) if native else choice.matmul_emulated
+
+    program = Program(specs)
+    m, n, k = op.sizes(specs)
+    *operands, into = program.inputs()
+    out = into or program.allocate(Spec((m, n), op.dtype))
+    names = "a", "a_scale", "a_tensor_scale", "b", "b_scale", "b_tensor_scale", "bias"
+    a_stride, b_stride = (Width(codes.shape[1]) for codes in (specs[0], specs[3]) if codes)
+    program.launch(
+        matmul_kernel,
+        tiles.count(m, n, tile),
+        tile,
+        **dict(zip(names, operands, strict=True)),
+        out=out,
+        m=m,
+        n=Width(n),
+        k=k,
+        a_stride=a_stride,
+        b_stride=b_stride,
+        A=a,
+        B=b,
+        # Only Hopper leaves a whole sum in a narrow accumulator, unless it is told not to.
+        IMPRECISE=depth if native and not fast and target.arch == "sm90" else None,
+        ACCUMULATE=into is not None,
+        ROWS=tile.rows,
+        COLS=tile.cols,
+        DEPTH=depth,
+    )
+    return program.returning(out)

@@ -1,0 +1,225 @@
+"""One kernel for every Cast: it reads a tile once, and writes the codes of both copies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from narrowcast_backends.kernels import amax, elements, hadamard, noise, scales, tiles
+from narrowcast_backends.kernels.elements import as_bits
+from narrowcast_backends.kernels.scales import AMAX
+from narrowcast_backends.program import Buffer, Program, Width
+from narrowcast_backends.target import Target, Tile
+from narrowcast_core.cast import Cast
+from narrowcast_core.host import Specs
+from narrowcast_core.numerics.scales import multiplier_limit
+from narrowcast_core.ops.amax import Amax, check_matrix
+from narrowcast_core.ops.quantize import Quantize
+
+_PARTIALS = tl.constexpr(amax.PARTIALS)
+
+
+@dataclass(frozen=True)
+class Copy:
+    """What the kernel is told of one copy, when it is compiled."""
+
+    cast: Cast
+    number: int
+    slot: int
+    limit: float
+    native: Any
+
+
+@triton.jit
+def _encode(
+    v: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    row: tl.tensor, key: tl.tensor, found: tl.tensor, partials: tl.tensor, COPY: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """A tile's codes, its scales as a matrix, and the tensor scale."""
+    CAST: tl.constexpr = COPY.cast
+    ROWS: tl.constexpr = v.shape[0]
+    COLS: tl.constexpr = v.shape[1]
+    r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
+    v = hadamard.rotate(v, CAST.hadamard)
+    whole, tensor_s = tl.zeros([], tl.float32), tl.full([], 1.0, tl.float32)
+    if CAST.scale == "nvfp4" or (CAST.block[0] + CAST.block[1] == 0 and not CAST.delayed):
+        each = tl.arange(0, _PARTIALS)
+        whole = tl.max(tl.load(found + each, each < partials, 0.0))
+    if CAST.scale == "nvfp4":
+        tensor_s = scales.nvfp4_multiplier(whole)
+
+    if CAST.block[0] + CAST.block[1] == 0:
+        if CAST.delayed:
+            s = scales.current_multiplier(row, CAST.element.max)
+            scale = scales.divide(1.0, s)
+        else:
+            s, scale = scales.from_amax(whole, tensor_s, CAST, COPY.limit)
+        v, scale = elements.saturate(v, s, CAST.element), tl.full([1, 1], scale, tl.float32)
+    elif CAST.block[0] + CAST.block[1] == 1:
+        if CAST.block[0] == 1:
+            line = tl.load(found + r, r < rows, 0.0)[:, None]
+        else:
+            line = tl.load(found + c, c < width, 0.0)[None, :]
+        s, scale = scales.from_amax(line, tensor_s, CAST, COPY.limit)
+        v = elements.saturate(v, s, CAST.element)
+    else:
+        HIGH: tl.constexpr = CAST.block[0]
+        WIDE: tl.constexpr = CAST.block[1]
+        blocks = tl.reshape(v, [ROWS // HIGH, HIGH, COLS // WIDE, WIDE])
+        best = tl.max(tl.max(amax.magnitude(blocks, CAST.packed), 3), 1)
+        s, scale = scales.from_amax(best, tensor_s, CAST, COPY.limit)
+        v = tl.reshape(elements.saturate(blocks, s[:, None, :, None], CAST.element), [ROWS, COLS])
+
+    if CAST.stochastic:
+        code = elements.encode(
+            v, noise.uniform(key, r, c, COPY.slot, COPY.number), CAST.element, None
+        )
+    else:
+        code = elements.encode(v, None, CAST.element, COPY.native)
+    return code, scale, scales.divide(1.0, tensor_s)
+
+
+@triton.jit
+def _store(
+    code: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor,
+    to_codes: tl.tensor, to_scales: tl.tensor, to_tensor_scale: tl.tensor,
+    top: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor, CAST: tl.constexpr,
+) -> None:  # fmt: skip
+    """`stride` is the bytes in a row of codes."""
+    PER_BYTE: tl.constexpr = 8 // CAST.element.bits
+    if CAST.packed:
+        code = elements.pack(code)
+    r, c = top + tl.arange(0, code.shape[0]), left // PER_BYTE + tl.arange(0, code.shape[1])
+    pointers, inside = tiles.address(to_codes, r, c, rows, stride)
+    tl.store(pointers, code, inside)
+    if to_scales is not None:
+        i = scales.block_of(top, CAST.block[0]) + tl.arange(0, scale.shape[0])[:, None]
+        j = scales.block_of(left, CAST.block[1]) + tl.arange(0, scale.shape[1])[None, :]
+        where, exists = scales.address(to_scales, i, j, rows, stride * PER_BYTE, CAST)
+        # Of the tiles that share a scale, the first writes it.
+        first = ((top == 0) | (CAST.block[0] > 0)) & ((left == 0) | (CAST.block[1] > 0))
+        tl.store(where, scale, exists & first)
+    if to_tensor_scale is not None:
+        tl.store(to_tensor_scale, tensor_scale, tl.program_id(0) == 0)
+
+
+@triton.jit
+def quantize_kernel(
+    x: tl.tensor, state: tl.tensor, key: tl.tensor, found: tl.tensor, found_t: tl.tensor,
+    codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor,
+    codes_t: tl.tensor, scale_t: tl.tensor, tensor_scale_t: tl.tensor,
+    rows: tl.tensor, cols: tl.tensor, stride: tl.tensor, stride_t: tl.tensor,
+    partials: tl.tensor, state_offset: tl.tensor,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, MIRRORED: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    top, left = tiles.corner(tl.program_id(0), cols, ROWS, COLS)
+    v = tiles.load_wide(x, top + tl.arange(0, ROWS), left + tl.arange(0, COLS), rows, cols)
+    row = x if state is None else state + state_offset
+    if FIRST is not None:
+        code, block, whole = _encode(
+            v,
+            top,
+            left,
+            rows,
+            stride * (8 // FIRST.cast.element.bits),
+            row,
+            key,
+            found,
+            partials,
+            FIRST,
+        )
+        _store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST.cast)
+    if SECOND is not None:
+        if MIRRORED:
+            code_t, block_t, whole_t = tl.trans(code), tl.trans(block), whole
+        else:
+            code_t, block_t, whole_t = _encode(
+                tl.trans(v),
+                left,
+                top,
+                cols,
+                stride_t * (8 // SECOND.cast.element.bits),
+                row,
+                key,
+                found_t,
+                partials,
+                SECOND,
+            )
+        _store(
+            code_t,
+            block_t,
+            whole_t,
+            codes_t,
+            scale_t,
+            tensor_scale_t,
+            left,
+            top,
+            cols,
+            stride_t,
+            SECOND.cast,
+        )
+    if state is not None:
+        seen = tl.max(tl.where(tl.abs(v) < float("inf"), tl.abs(v), 0.0))
+        tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
+
+
+def _tile(op: Quantize, target: Target) -> Tile:
+    heavy = any(cast.packed or cast.hadamard or cast.stochastic for cast in op.casts)
+    tile = target.tiles.quantize_heavy if heavy else target.tiles.quantize
+    high, wide = op.rows.block if op.rows else (0, 0)
+    wide_t, high_t = op.cols.block if op.cols else (0, 0)
+    return tile._replace(rows=max(tile.rows, high, high_t), cols=max(tile.cols, wide, wide_t))
+
+
+def lower(op: Quantize, specs: Specs, target: Target) -> Program:
+    for cast in op.casts:
+        tiles.check_block(cast)
+    program = Program(specs)
+    x = Buffer(0, check_matrix(specs[0]))
+    _, state, key, *found = program.inputs()
+    if not any(found):
+        found = amax.append(program, Amax(op.rows, op.cols), x, target)
+    wholes = zip(found, Amax(op.rows, op.cols).blocks, strict=True)
+    partials = max((b.spec.shape[0] for b, block in wholes if b and block == (0, 0)), default=0)
+
+    # One scale a tensor serves both copies, which saves the host an allocation.
+    one_scale = op.mirrored and op.casts[0].block == (0, 0)
+    results = op.infer(specs)
+    out = [spec and program.allocate(spec) for spec in results[:4]]
+    out += [None, None] if one_scale else [spec and program.allocate(spec) for spec in results[4:6]]
+
+    def describe(number: int, cast: Cast | None) -> Copy | None:
+        if cast is None:
+            return None
+        native = elements.triton_type(cast.format) if cast.format in target.converts else None
+        slot = op.slot if cast.stochastic else 0
+        return Copy(cast, number, slot, multiplier_limit(cast, x.spec.dtype), native)
+
+    rows, cols = x.spec.shape
+    tile, state = _tile(op, target), state if op.delayed_max else None
+    names = "codes", "scale", "tensor_scale", "codes_t", "scale_t", "tensor_scale_t"
+    program.launch(
+        quantize_kernel,
+        tiles.count(rows, cols, tile),
+        tile,
+        x=x,
+        state=state,
+        key=key if op.stochastic else None,
+        found=found[0],
+        found_t=found[1],
+        **dict(zip(names, out, strict=True)),
+        rows=rows,
+        cols=Width(cols),
+        stride=Width(out[0].spec.shape[1] if out[0] else 0),
+        stride_t=Width(out[3].spec.shape[1] if out[3] else 0),
+        partials=partials,
+        state_offset=op.slot * state.spec.shape[1] if state else 0,
+        FIRST=describe(0, op.rows),
+        SECOND=describe(1, op.cols),
+        MIRRORED=op.mirrored,
+        ROWS=tile.rows,
+        COLS=tile.cols,
+    )
+    return program.returning(*out[:4], out[1] if one_scale else out[4], out[5], state)

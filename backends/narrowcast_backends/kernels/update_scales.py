@@ -1,0 +1,79 @@
+"""The delayed-scaling update: one launch for all layers, through a table of their addresses."""
+
+import triton
+import triton.language as tl
+
+from narrowcast_backends.kernels import scales
+from narrowcast_backends.kernels.scales import AMAX, FITTED, FP32_MAX, MULTIPLIER, PAST
+from narrowcast_backends.program import Buffer, Program
+from narrowcast_backends.target import DeclinedError, Target, Tile
+from narrowcast_core.host import Spec, Specs
+from narrowcast_core.ops.update_scales import HEAD, UpdateScales
+
+_HEAD = tl.constexpr(HEAD)
+_TILE = Tile(1, 1024, 4)
+
+
+@triton.jit
+def _advance(
+    row: tl.tensor, width: tl.tensor, length: tl.tensor,
+    TOP: tl.constexpr, HEADROOM: tl.constexpr, MOST_RECENT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    now, s = tl.load(row + AMAX), scales.current_multiplier(row, TOP)
+    if now > 0:
+        amax, oldest = now, width - (length - 1)
+        for start in range(PAST, width, BLOCK):
+            i = start + tl.arange(0, BLOCK)
+            kept = (i >= oldest) & (i < width)
+            if not MOST_RECENT:
+                amax = tl.maximum(amax, tl.max(tl.load(row + i, kept, 0.0)))
+            newer = tl.load(row + i + 1, kept & (i + 1 < width), now)
+            tl.debug_barrier()  # The shift is in place: all of a block is read before any is written.
+            tl.store(row + i, tl.where(kept, newer, 0.0), i < width)
+        fitted = tl.minimum(scales.divide(TOP * HEADROOM, amax), FP32_MAX)
+        tl.store(row + MULTIPLIER, tl.where(amax < float("inf"), fitted, s))
+        tl.store(row + FITTED, TOP)
+        tl.store(row + AMAX, 0.0)
+
+
+@triton.jit
+def update_scales_kernel(
+    table: tl.tensor, heads: tl.tensor, width: tl.tensor, length: tl.tensor,
+    INPUT: tl.constexpr, WEIGHT: tl.constexpr, GRAD: tl.constexpr,
+    HEADROOM: tl.constexpr, MOST_RECENT: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    layer, slot = tl.program_id(0) // 3, tl.program_id(0) % 3
+    row = tl.load(table + layer).to(tl.pointer_type(tl.float32)) + slot * width
+    head = tl.arange(0, _HEAD)
+    tl.store(heads + tl.program_id(0) * _HEAD + head, tl.load(row + head))
+    tl.debug_barrier()
+    for which in tl.static_range(3):
+        if (INPUT, WEIGHT, GRAD)[which] > 0:  # noqa: SIM102 (one is decided at compile time)
+            if slot == which:
+                _advance(
+                    row, width, length, (INPUT, WEIGHT, GRAD)[which], HEADROOM, MOST_RECENT, BLOCK
+                )
+
+
+def lower(op: UpdateScales, specs: Specs, target: Target) -> Program:
+    if callable(op.rule.amax) or op.rule.multiplier:
+        raise DeclinedError("the recipe's own functions can only run in the framework")
+    program = Program(specs)
+    states = [buffer for buffer in program.inputs() if buffer]
+    table: Buffer = program.allocate(Spec((len(states),), "int64"))
+    heads = program.allocate(Spec((len(states), 3, HEAD), "float32"))
+    program.table = table.position
+    program.launch(
+        update_scales_kernel,
+        3 * len(states),
+        _TILE,
+        table=table,
+        heads=heads,
+        width=states[0].spec.shape[1],
+        length=op.rule.length,
+        **dict(zip(("INPUT", "WEIGHT", "GRAD"), op.maxima, strict=True)),
+        HEADROOM=2.0**-op.rule.margin,
+        MOST_RECENT=op.rule.amax == "most_recent",
+        BLOCK=_TILE.cols,
+    )
+    return program.returning(*states, heads)

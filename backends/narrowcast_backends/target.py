@@ -1,0 +1,51 @@
+"""What the kernels need to know of an architecture. Each vendor has a table of these."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class DeclinedError(Exception):
+    """This way of running an op cannot serve these operands; the message says why."""
+
+
+class Tile(NamedTuple):
+    """What one program works on, and with how many warps."""
+
+    rows: int
+    cols: int
+    warps: int
+    stages: int = 1
+
+
+@dataclass(frozen=True)
+class Tiles:
+    amax: Tile
+    quantize: Tile
+    """Grows to hold a block."""
+    quantize_heavy: Tile
+    """For casts that need more registers: FP4, the Hadamard transform, stochastic rounding."""
+    dequantize: Tile
+    matmul: Tile
+    """128 deep, on FP8 matrix units."""
+    matmul_fast: Tile
+    """The same, where one accumulator is enough."""
+    matmul_emulated: Tile
+    """64 deep, in bfloat16."""
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: str
+    warp_size: int
+    shared_memory: int
+    """The most that one program can have, in bytes."""
+    tiles: Tiles
+    converts: tuple[str, ...] = ()
+    """Formats to which Triton's cast from fp32 is one exact instruction. Others use integers."""
+
+
+def find_target(targets: Mapping[str, Target], arch: str) -> Target:
+    if arch not in targets:
+        raise DeclinedError(f"the kernels are built for {', '.join(targets)}, not {arch}")
+    return targets[arch]

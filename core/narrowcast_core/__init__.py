@@ -1,0 +1,1 @@
+"""What narrowcast computes. Private, and free of any framework: users import `narrowcast`."""

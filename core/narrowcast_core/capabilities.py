@@ -1,0 +1,160 @@
+"""Which recipes each architecture runs natively, and the gate that holds users to it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
+
+from narrowcast_core.cast import Cast
+from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.plan import Plan, Product, Recipe, check_recipe
+from narrowcast_core.recipes import RECIPES
+
+Version: TypeAlias = tuple[int, ...]
+CPU = "cpu"
+
+
+class Architecture(NamedTuple):
+    fp8: tuple[str, ...] = ()
+    """The element formats that its matrix units multiply."""
+    needs: Mapping[str, Version] = {}
+    """The oldest libraries with which we reach those units."""
+    bf16: bool = True
+
+
+_OCP, _FNUZ = ("e4m3", "e5m2"), ("e4m3fnuz", "e5m2fnuz")
+
+
+def _nvidia(*cuda: int) -> Architecture:
+    return Architecture(_OCP, {"triton": (3, 6), "cuda": cuda})
+
+
+def _amd(fp8: tuple[str, ...], *hip: int) -> Architecture:
+    return Architecture(fp8, {"triton": (3, 6), "hip": hip})
+
+
+ARCHITECTURES = {
+    "sm70": Architecture(bf16=False),
+    "sm75": Architecture(bf16=False),
+    "sm80": Architecture(),
+    "sm86": Architecture(),
+    "sm87": Architecture(),
+    "sm89": _nvidia(12, 1),
+    "sm90": _nvidia(12, 0),
+    "sm100": _nvidia(12, 8),
+    "sm103": _nvidia(12, 9),
+    "sm110": _nvidia(13, 0),
+    "sm120": _nvidia(12, 8),
+    "sm121": _nvidia(12, 9),
+    "gfx90a": Architecture(),
+    "gfx942": _amd(_FNUZ, 6, 2),
+    "gfx950": _amd(_OCP, 7, 0),
+    "gfx1100": Architecture(),
+    "gfx1200": _amd(_OCP, 6, 4),
+    "gfx1201": _amd(_OCP, 6, 4),
+}
+NATIVE_SUMMED_BLOCKS = 0, 32, 64, 128
+"""An FP8 matrix instruction sums at least 32 products, and a tile at most 128."""
+
+
+def canonical_arch(name: str) -> str:
+    """Accepts the spellings of other tools: "SM_90a", "gfx942:sramecc+:xnack-"."""
+    name = name.strip().lower().split(":")[0]
+    nvidia = re.fullmatch(r"sm_?(\d+)[af]?", name)
+    return f"sm{nvidia[1]}" if nvidia else name
+
+
+def dotted(version: Version) -> str:
+    return ".".join(map(str, version))
+
+
+def emulation_reason(arch: str, product: Product) -> str | None:
+    """Why this product does not run on the FP8 matrix units of a known architecture."""
+    return _cast_reason(arch, product.lhs) or _cast_reason(arch, product.rhs)
+
+
+def _cast_reason(arch: str, cast: Cast) -> str | None:
+    formats = ARCHITECTURES[arch].fp8
+    if not formats:
+        return f"{arch} has no FP8 matrix units"
+    if cast.byte_scales or cast.packed:
+        return f"narrowcast has no native product for microscaled or FP4 formats on {arch}"
+    if cast.format not in formats:
+        return f"the matrix units of {arch} multiply {' and '.join(formats)}, not {cast.format}"
+    if cast.block[1] not in NATIVE_SUMMED_BLOCKS:
+        return f"a native block spans 32, 64, 128 or all of the summed axis, not {cast.block[1]}"
+    return None
+
+
+class Support(NamedTuple):
+    """Whether a recipe runs on low-precision matrix units and, if not, why."""
+
+    native: bool
+    reason: str
+
+    def __bool__(self) -> bool:
+        return self.native
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What one architecture can do. Get one from `narrowcast.capabilities`."""
+
+    arch: str
+    _versions: Mapping[str, Version] | None = field(default=None, repr=False, hash=False)
+    """The libraries found on this machine; None assumes that they are new enough."""
+    _obstacle: str = field(default="", repr=False)
+    """Why this machine's backend is not in use, if it is not."""
+
+    def supports(self, recipe: Recipe) -> Support:
+        reason = self._reason(self._adapt(check_recipe(recipe)))
+        return Support(not reason, reason or "")
+
+    def supports_bf16(self) -> Support:
+        if self.arch == CPU:
+            return Support(True, "")
+        if self.arch not in ARCHITECTURES:
+            return Support(False, self._unknown())
+        native = ARCHITECTURES[self.arch].bf16
+        return Support(native, "" if native else f"{self.arch} has no bfloat16 matrix units")
+
+    def default_recipe(self) -> Recipe:
+        return RECIPES["mxfp8" if self.supports(RECIPES["mxfp8"]) else "current"]
+
+    def resolve(self, recipe: Recipe, emulate: bool = False) -> Plan:
+        """The plan to run here. A GPU emulates only when `emulate` allows it; a CPU always does."""
+        plan = self._adapt(recipe)
+        if not emulate and self.arch != CPU and (reason := self._reason(plan)):
+            names = [name for name, known in RECIPES.items() if self.supports(known)]
+            raise UnsupportedError(
+                f"{type(recipe).__name__} is not native on {self.arch}: {reason}. "
+                f"Native recipes: {', '.join(names) or 'none'}. "
+                "Pass emulate=True to get the same numbers without the speed."
+            )
+        return plan
+
+    def _adapt(self, recipe: Recipe) -> Plan:
+        known = ARCHITECTURES.get(self.arch)
+        return recipe.plan().as_fnuz() if known and known.fp8 == _FNUZ else recipe.plan()
+
+    def _unknown(self) -> str:
+        return f"unknown architecture {self.arch!r}; known ones are {', '.join(ARCHITECTURES)}"
+
+    def _reason(self, plan: Plan) -> str | None:
+        if self.arch == CPU:
+            return "a CPU has no FP8 matrix units, so it emulates every recipe"
+        if self.arch not in ARCHITECTURES:
+            return self._unknown()
+        for product in plan.products():
+            if reason := emulation_reason(self.arch, product):
+                return reason
+        if self._obstacle or self._versions is None:
+            return self._obstacle
+        for library, oldest in ARCHITECTURES[self.arch].needs.items():
+            if (found := self._versions.get(library, ())) < oldest:
+                return (
+                    f"it needs {library} {dotted(oldest)} or newer; found {dotted(found) or 'none'}"
+                )
+        return None

@@ -1,0 +1,1 @@
+"""Forward and backward of each layer, as pure functions of ops."""

@@ -1,0 +1,35 @@
+"""Random numbers for stochastic rounding.
+
+Each is a hash of a key and the element's position, so it depends on no tile, shard, backend or
+framework. A key is int32 `[seed, seed, first row, first column]`.
+"""
+
+from narrowcast_core.host import Array, Host
+from narrowcast_core.numerics.elements import NOISE_BITS
+
+MULTIPLIERS = 0x7FEB352D, 0x846CA68B - 2**32  # Chris Wellons' "lowbias32" constants, as int32.
+
+
+def _scramble(h: Array) -> Array:
+    h = h * MULTIPLIERS[0]
+    h ^= (h >> 15) & 0x1FFFF
+    h *= MULTIPLIERS[1]
+    return h
+
+
+def _mix(h: Array) -> Array:
+    h = _scramble(h ^ ((h >> 16) & 0xFFFF))
+    return h ^ ((h >> 16) & 0xFFFF)
+
+
+def uniform(host: Host, key: Array, stream: int, shape: tuple[int, int], transposed: bool) -> Array:
+    """Integers below `2**NOISE_BITS`, for one copy of a matrix. `shape` is the copy's."""
+    lines = []
+    for axis, size in enumerate(shape):
+        index = host.arange(size, key) + key[2 + (axis ^ transposed)]
+        salt = 4 * stream + 2 * transposed + axis + 1
+        lines.append(_mix(_mix(index ^ _mix(key[0] + salt)) + key[1]))
+    h = _scramble(lines[0][:, None] ^ lines[1][None, :])
+    h >>= 32 - NOISE_BITS
+    h &= (1 << NOISE_BITS) - 1
+    return h

@@ -1,0 +1,1 @@
+"""The operations. Each has a shape rule, checks, and the plain form that backends must match."""

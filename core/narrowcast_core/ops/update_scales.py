@@ -1,0 +1,54 @@
+"""The delayed-scaling update, for many layers at once."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from narrowcast_core.host import Arrays, Host, Spec, Specs
+from narrowcast_core.numerics.delayed import AMAX, History, advance, current_multiplier
+from narrowcast_core.ops.op import Axes, Op
+
+HEAD = 4
+"""Columns of a state that `Quantize` can reach, rounded up so that each copy is 16-byte aligned."""
+
+
+@dataclass(frozen=True, eq=False)
+class UpdateScales(Op):
+    """Layers' states -> the updated states, then their first `HEAD` columns as they were before.
+
+    Those heads let a recomputed forward pass use the scales of the original. `maxima` holds the
+    format maximum of each row of a state, or 0 to leave that row alone.
+    """
+
+    rule: History
+    maxima: tuple[float, float, float]
+
+    def infer(self, specs: Specs) -> Specs:
+        first = specs[0]
+        needed = max(AMAX + self.rule.length, HEAD)
+        if (
+            first is None
+            or first.shape[1] < needed
+            or set(specs) != {Spec((3, first.shape[1]), "float32")}
+        ):
+            raise ValueError(f"states must all be float32 [3, {needed} or more]; got {set(specs)}")
+        return *specs, Spec((len(specs), 3, HEAD), "float32")
+
+    def updates(self, specs: Specs) -> Mapping[int, int]:
+        return {i: i for i in range(len(specs))}
+
+    def reference(self, host: Host, arrays: Arrays) -> Arrays:
+        xp = host.xp
+        states = xp.stack(arrays)
+        rows = [states[:, slot] for slot in range(3)]
+        for slot, top in enumerate(self.maxima):
+            if top:
+                old = rows[slot]
+                s, h = advance(
+                    host, self.rule, top, current_multiplier(host, old, top), old[:, AMAX:]
+                )
+                new = xp.concatenate([s, xp.full_like(s, top), h], 1)
+                rows[slot] = xp.where(old[:, AMAX, None] > 0, new, old)
+        return *xp.stack(rows, 1), states[:, :, :HEAD]
+
+    def axes(self, specs: Specs) -> Axes:
+        return Axes(("..",) * len(specs), (*("..",) * len(specs), "..."), {})

@@ -1,0 +1,122 @@
+"""What a recipe comes down to: a Cast for each operand of a linear layer's three products."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass, replace
+
+from narrowcast_core.cast import Cast
+from narrowcast_core.checks import check_flag
+from narrowcast_core.numerics.delayed import History
+
+
+def _check_type(name: str, value: object, kind: type, optional: bool = False) -> None:
+    if not isinstance(value, kind) and not (optional and value is None):
+        raise TypeError(f"{name} must be a {kind.__name__}{' or None' * optional}; got {value!r}")
+
+
+@dataclass(frozen=True)
+class Product:
+    """`lhs @ rhs.T`. Each Cast sees its operand as `[kept axis, summed axis]`.
+
+    So a block of (1, 128) is 128 values along the summed axis, in all three products.
+    `fast_accumulate` lets Ada and Hopper leave the whole sum in their narrow FP8 accumulator.
+    """
+
+    lhs: Cast
+    rhs: Cast
+    fast_accumulate: bool = False
+
+    def __post_init__(self) -> None:
+        _check_type("lhs", self.lhs, Cast)
+        _check_type("rhs", self.rhs, Cast)
+        check_flag("fast_accumulate", self.fast_accumulate)
+        if self.lhs.hadamard != self.rhs.hadamard:
+            raise ValueError(
+                "a Hadamard transform cancels only if both operands have the same one; "
+                f"got {self.lhs.hadamard!r} and {self.rhs.hadamard!r}"
+            )
+
+    def swapped(self) -> Product:
+        return replace(self, lhs=self.rhs, rhs=self.lhs)
+
+    def as_fnuz(self) -> Product:
+        """Microscaled formats are defined on OCP elements only, and keep them."""
+        lhs, rhs = (
+            replace(cast, format=f"{cast.format}fnuz")
+            if cast.format in ("e4m3", "e5m2") and not cast.byte_scales
+            else cast
+            for cast in (self.lhs, self.rhs)
+        )
+        return replace(self, lhs=lhs, rhs=rhs)
+
+
+class Recipe(abc.ABC):
+    """Anything that says how linear layers are quantized."""
+
+    @abc.abstractmethod
+    def plan(self) -> Plan:
+        """The recipe's casts, before they are adapted to an architecture."""
+
+
+@dataclass(frozen=True)
+class Plan(Recipe):
+    """A recipe spelled out, for input `X`, weight `W` and output gradient `G`.
+
+    Args:
+        fprop: `Y = X @ W.T`; its operands are X, then W.
+        dgrad: `dX = G @ W`; G, then W. None computes it in high precision.
+        wgrad: `dW = G.T @ X`; G, then X. None computes it in high precision.
+        history: how the scales of delayed casts are updated.
+        dequantize_saved: high-precision gradients use fprop's operands, dequantized, instead of
+            the originals.
+    """
+
+    fprop: Product
+    dgrad: Product | None
+    wgrad: Product | None
+    _: KW_ONLY
+    history: History = History()  # noqa: RUF009 (frozen)
+    dequantize_saved: bool = False
+
+    def __post_init__(self) -> None:
+        _check_type("fprop", self.fprop, Product)
+        _check_type("dgrad", self.dgrad, Product, optional=True)
+        _check_type("wgrad", self.wgrad, Product, optional=True)
+        _check_type("history", self.history, History)
+        check_flag("dequantize_saved", self.dequantize_saved)
+        if self.dequantize_saved and self.dgrad and self.wgrad:
+            raise ValueError("dequantize_saved=True needs dgrad or wgrad to be None")
+        if self.history != History() and not self.delayed:
+            raise ValueError(f"history={self.history} needs a Cast with scale='delayed'")
+
+    def plan(self) -> Plan:
+        return self
+
+    def products(self) -> Iterator[Product]:
+        return filter(None, (self.fprop, self.dgrad, self.wgrad))
+
+    def casts(self) -> Iterator[Cast]:
+        return (cast for product in self.products() for cast in (product.lhs, product.rhs))
+
+    @property
+    def delayed(self) -> bool:
+        return any(cast.delayed for cast in self.casts())
+
+    @property
+    def stochastic(self) -> bool:
+        return any(cast.stochastic for cast in self.casts())
+
+    def as_fnuz(self) -> Plan:
+        dgrad, wgrad = (product and product.as_fnuz() for product in (self.dgrad, self.wgrad))
+        return replace(self, fprop=self.fprop.as_fnuz(), dgrad=dgrad, wgrad=wgrad)
+
+
+def check_recipe(recipe: object) -> Recipe:
+    if not isinstance(recipe, Recipe):
+        raise TypeError(
+            f"recipe must be an instance from narrowcast.recipe, such as Float8CurrentScaling(); "
+            f"got {recipe!r}"
+        )
+    return recipe

@@ -1,0 +1,25 @@
+"""Quantized layers for JAX, with the interface of `transformer_engine.jax`."""
+
+from narrowcast._extras import require
+
+require("jax", "jax", "flax")
+
+from narrowcast.jax import dense, flax, nnx, quantize, sharding
+from narrowcast.jax._autocast import autocast, fp8_autocast
+from narrowcast.jax._state import COLLECTION as NVTE_FP8_COLLECTION_NAME
+from narrowcast.jax._state import shared, update_collections
+from narrowcast.jax.sharding import MeshResource
+
+__all__ = [
+    "NVTE_FP8_COLLECTION_NAME",
+    "MeshResource",
+    "autocast",
+    "dense",
+    "flax",
+    "fp8_autocast",
+    "nnx",
+    "quantize",
+    "sharding",
+    "shared",
+    "update_collections",
+]

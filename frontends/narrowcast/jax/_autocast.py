@@ -1,0 +1,71 @@
+"""The context that turns quantization on for the Flax modules."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import jax
+
+from narrowcast.jax._host import capabilities
+from narrowcast.jax.sharding import MeshResource
+from narrowcast_backends import dispatch
+from narrowcast_core.checks import check_flag
+from narrowcast_core.plan import Recipe, check_recipe
+
+
+class Setting(NamedTuple):
+    recipe: Recipe
+    emulate: bool
+
+
+_active = jax.make_user_context(None)  # Part of the key of every jit cache.
+
+
+def active() -> Setting | None:
+    return _active.value  # type: ignore[no-any-return]
+
+
+def make_setting(recipe: Recipe | None, emulate: bool) -> Setting:
+    check_flag("emulate", emulate)
+    recipe = capabilities().default_recipe() if recipe is None else check_recipe(recipe)
+    # A forced architecture holds for every device. Otherwise the gate waits for a layer's device.
+    if dispatch.current().arch:
+        capabilities().resolve(recipe, emulate)
+    return Setting(recipe, emulate)
+
+
+@contextlib.contextmanager
+def autocast(
+    enabled: bool = False,
+    recipe: Recipe | None = None,
+    mesh_resource: MeshResource | None = None,
+    *,
+    emulate: bool = False,
+) -> Iterator[None]:
+    """Quantizes the narrowcast modules that are traced inside it. Changing it retraces.
+
+    Args:
+        enabled: off by default, as in Transformer Engine's JAX interface.
+        recipe: by default, MXFP8 where it is native, else current scaling.
+        mesh_resource: a hint.
+        emulate: allows a recipe that is not native on this GPU, which otherwise raises.
+    """
+    if isinstance(enabled, Recipe):
+        raise TypeError(f"the first argument is `enabled`; write autocast(True, {enabled!r})")
+    if not isinstance(mesh_resource, MeshResource | None):
+        raise TypeError(f"mesh_resource must be a MeshResource or None; got {mesh_resource!r}")
+    if recipe is not None:
+        check_recipe(recipe)
+    with _active(make_setting(recipe, emulate) if enabled else None):
+        yield
+
+
+def fp8_autocast(
+    enabled: bool = False,
+    fp8_recipe: Recipe | None = None,
+    mesh_resource: MeshResource | None = None,
+    *,
+    emulate: bool = False,
+) -> contextlib.AbstractContextManager[None]:
+    """The older spelling of `autocast`."""
+    return autocast(enabled, fp8_recipe, mesh_resource, emulate=emulate)

@@ -1,0 +1,179 @@
+"""JAX as a Host."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from narrowcast.jax import _ffi, _partition
+from narrowcast_backends import dispatch, reference
+from narrowcast_backends.dispatch import Device, Dispatcher
+from narrowcast_core.capabilities import Capabilities, canonical_arch
+from narrowcast_core.host import Array, Arrays, Spec, Specs
+from narrowcast_core.ops.op import Op
+from narrowcast_core.quantized import Quantized
+
+_LAST_AXES = ((1,), (1,)), ((), ())
+
+
+def device_of(*arrays: Array) -> Device:
+    """Where these arrays live. While tracing that is unknown, so it is the default device."""
+    concrete = (
+        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    )
+    device = next((next(iter(x.devices())) for x in concrete), jax.config.jax_default_device)
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if device.platform not in ("gpu", "cuda", "rocm"):
+        return Device(device.platform)
+    arch = str(device.compute_capability)  # "9.0", or "gfx942".
+    arch = arch if arch.startswith("gfx") else "sm" + arch.replace(".", "")
+    return Device("gpu", device.local_hardware_id or 0, canonical_arch(arch))
+
+
+def capabilities(*arrays: Array) -> Capabilities:
+    return dispatch.current().capabilities(device_of(*arrays))
+
+
+class _Arithmetic:
+    xp = jnp
+    launch = staticmethod(_ffi.launch)
+
+    def spec(self, x: Array) -> Spec:
+        return Spec(x.shape, x.dtype.name)
+
+    def specs(self, arrays: Arrays) -> Specs:
+        return tuple(None if x is None else self.spec(x) for x in arrays)
+
+    def dtype_name(self, dtype: Any) -> str:
+        return str(jnp.dtype(dtype).name)
+
+    def contiguous(self, x: Array) -> Array:
+        return x
+
+    def astype(self, x: Array, dtype: str) -> Array:
+        return x.astype(dtype)
+
+    def bitcast(self, x: Array, dtype: str) -> Array:
+        return lax.bitcast_convert_type(x, jnp.dtype(dtype))
+
+    def constant(self, values: Sequence[Any] | float, dtype: str, like: Array) -> Array:
+        return jnp.asarray(values, dtype)
+
+    def arange(self, size: int, like: Array) -> Array:
+        return jnp.arange(size, dtype=jnp.int32)
+
+    def pad(self, x: Array, rows: int, cols: int) -> Array:
+        return (
+            x
+            if x.shape == (rows, cols)
+            else jnp.pad(x, ((0, rows - x.shape[0]), (0, cols - x.shape[1])))
+        )
+
+    def take(self, table: Array, index: Array) -> Array:
+        return table.at[index.astype(jnp.int32)].get(mode="promise_in_bounds")
+
+    def divide(self, a: Array | float, b: Array) -> Array:
+        return lax.div(*lax.optimization_barrier((jnp.zeros_like(b) + a, b)))
+
+    def settle(self, x: Array) -> Array:
+        return lax.optimization_barrier(x)
+
+    def column_sums(self, x: Array, dtype: str) -> Array:
+        return x.sum(0, dtype=jnp.float32).astype(dtype)
+
+    def dot(self, a: Array, b: Array, dtype: str) -> Array:
+        exact = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+        return lax.dot_general(a, b, _LAST_AXES, exact, jnp.float32).astype(dtype)
+
+    def scaled_dot(
+        self,
+        a: Array,
+        a_scale: Array,
+        b: Array,
+        b_scale: Array,
+        bias: Array,
+        dtype: str,
+        fast: bool,
+    ) -> Array:
+        """XLA gives an FP8 product to the vendor's BLAS; the precision picks its accumulation."""
+        precision = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
+        y = lax.dot_general(a, b, _LAST_AXES, precision, jnp.float32) * a_scale * b_scale.T
+        return (y if bias is None else y + bias).astype(dtype)
+
+
+class _ShardHost(_Arithmetic):
+    """Runs ops on one device's own arrays."""
+
+    def __init__(self, dispatcher: Dispatcher, device: Device) -> None:
+        self._dispatcher, self._device = dispatcher, device
+
+    def run(self, op: Op, *arrays: Array) -> Arrays:
+        return self._dispatcher.route(op, self.specs(arrays), self._device)(self, arrays)
+
+
+def _on_kernels(op: Op, host: _ShardHost, *arrays: Array) -> Arrays:
+    mesh = jax.sharding.get_abstract_mesh()
+    if jax.device_count() == 1 or (mesh.manual_axes and mesh.are_all_axes_manual):
+        results = host.run(op, *arrays)
+    else:
+        results = _partition.partitioned(op, host.specs(arrays), host)(*arrays)
+    # JAX takes the results of a custom call to be the same on every device.
+    varying = _partition.varying_axes(*arrays)
+    return tuple(_partition.vary(x, varying) for x in results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _run(op: Op, dispatcher: Dispatcher, device: Device, *arrays: Array) -> Arrays:
+    host = _ShardHost(dispatcher, device)
+    varying = _partition.varying_axes(*arrays)
+    arrays = tuple(_partition.vary(x, varying) for x in arrays)
+
+    def run(*arrays: Array) -> Arrays:
+        if not dispatcher.serves(device) or any(x is not None and x.size == 0 for x in arrays):
+            return host.run(op, *arrays)  # Plain JAX, which XLA partitions and batches by itself.
+        kernels = functools.partial(_on_kernels, op, host)
+        if device.kind == "cpu":
+            return kernels(*arrays)
+        # A traced function may yet be given arrays that live on the CPU.
+        plain = reference.route(op)
+        return lax.platform_dependent(*arrays, cpu=lambda *xs: plain(host, xs), default=kernels)  # type: ignore[no-any-return]
+
+    return _partition.automatically(run, arrays, _explicit_results(op, host.specs(arrays), arrays))  # type: ignore[no-any-return]
+
+
+def _explicit_results(op: Op, specs: Specs, arrays: Arrays) -> tuple[PartitionSpec | None, ...]:
+    """On Explicit mesh axes, a result is split as the first operand is, where it is as long."""
+    axes, first = op.axes(specs), arrays[0]
+    split = dict(
+        zip(
+            zip(axes.inputs[0], first.shape, strict=True),
+            _partition.explicit_spec(first),
+            strict=True,
+        )
+    )
+    return tuple(
+        spec and PartitionSpec(*map(split.get, zip(labels, spec.shape, strict=True)))
+        for labels, spec in zip(axes.outputs, op.infer(specs), strict=True)
+    )
+
+
+class JaxHost(_Arithmetic):
+    """Runs ops on global arrays, with batching and partitioning rules. No gradient flows."""
+
+    def __init__(self, dispatcher: Dispatcher | None = None, device: Device | None = None) -> None:
+        self._where = dispatcher, device
+
+    def run(self, op: Op, *arrays: Array) -> Arrays:
+        dispatcher, device = self._where
+        where = dispatcher or dispatch.current(), device or device_of(*arrays)
+        return _run(op, *where, *lax.stop_gradient(arrays))  # type: ignore[no-any-return]
+
+
+HOST = JaxHost()
+
+jax.tree_util.register_dataclass(Quantized, ["_stored"], ["cast", "_spec", "_host"])

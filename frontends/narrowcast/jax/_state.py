@@ -1,0 +1,162 @@
+"""Delayed-scaling state, which travels as its own gradient.
+
+A step hands back the scales that it used, and the history with this step's amax in entry 0. The
+next use makes the update. So several uses in one step differ only in that entry, and combine by
+maximum. Autodiff adds gradients, so the state is first given a dtype whose addition is a maximum.
+
+Where that cannot be arranged, the uses are summed, and `uses` counts them. Dividing by it restores
+all but this step's amax, which is left as the sum: too large, so safe from overflow.
+"""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.core import FrozenDict
+from flax.linen.fp8_ops import fp32_max_grad
+from jax import lax
+from jax._src import ad_util, earray
+from jax._src.interpreters.partial_eval import DynamicJaxprTracer
+from jax.extend.core import set_current_trace
+
+from narrowcast.jax import _partition
+from narrowcast_core.host import Array, Host
+from narrowcast_core.numerics import delayed
+from narrowcast_core.plan import Plan
+
+COLLECTION = "fp8_metas"
+TENSORS = "x", "kernel", "grad"
+"""In the order of the rows of the core's state."""
+
+State = Mapping[str, Array]
+
+
+def initial(length: int) -> dict[str, Array]:
+    state = {"uses": jnp.ones(1, jnp.float32)}
+    for tensor in TENSORS:
+        state[f"{tensor}_scale"] = jnp.ones(1, jnp.float32)
+        state[f"{tensor}_amax_history"] = jnp.zeros(length, jnp.float32)
+    return state
+
+
+NAMES = "uses", *(f"{tensor}_{part}" for tensor in TENSORS for part in ("scale", "amax_history"))
+
+
+class Scaling(nnx.Variable[Any]):
+    """Delayed-scaling state. Differentiate with respect to it, and assign it its gradient."""
+
+
+# Outside `jit`, JAX has no way of its own to add two such gradients.
+ad_util.raw_jaxval_adders.setdefault(earray.EArray, jax.jit(ad_util.add_jaxvals))
+
+_converted: dict[int, Callable[[], Array]] = {}
+
+
+def _by_maximum(x: Array) -> Array:
+    """`x` with the dtype whose gradients combine by maximum. All uses of a tracer share one cast.
+
+    The cast joins the tracer's own trace, so it lands outside any `scan` that closes over it.
+    """
+    if not isinstance(x, jax.core.Tracer) or x.dtype == fp32_max_grad:
+        return x
+    if x.dtype != jnp.float32:
+        raise TypeError(f"delayed-scaling state must stay float32; got {x.dtype}")
+    if jax.typeof(x).sharding.mesh.manual_axes != jax.sharding.get_abstract_mesh().manual_axes:
+        return lax.convert_element_type(x, fp32_max_grad)  # A `shard_map` closes over it.
+    if id(x) not in _converted:
+        weakref.finalize(x, _converted.pop, id(x), None)
+    elif (known := _converted[id(x)]()) is not None:
+        return known
+    with set_current_trace(x._trace):
+        result = lax.convert_element_type(x, fp32_max_grad)
+    # A trace that builds a jaxpr holds both tracers, so a strong reference would never let go.
+    _converted[id(x)] = weakref.ref(result) if isinstance(x, DynamicJaxprTracer) else lambda: result
+    return result
+
+
+def _is_state(node: Any) -> bool:
+    return isinstance(node, Scaling) or (isinstance(node, Mapping) and set(NAMES) <= set(node))
+
+
+def shared(variables: Any) -> Any:
+    """Marks the delayed state in `variables` as used many times, so its uses combine by maximum.
+
+    Call it inside the function that is differentiated, before the state is handed to a `scan`, to
+    an inner `jit` or `checkpoint`, or to anything else that may use it more than once.
+    """
+
+    def mark(node: Any) -> Any:
+        return jax.tree.map(_by_maximum, node) if _is_state(node) else node
+
+    return jax.tree.map(mark, variables, is_leaf=_is_state)
+
+
+def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Any:
+    """`original`, with the top-level collections in `new` replaced.
+
+    A layer that did not run has a gradient of zeros for its state, and keeps the state that it had.
+    """
+
+    def keep_idle(node: Any, old: Any) -> Any:
+        if not isinstance(node, Mapping) or not isinstance(old, Mapping):
+            return node
+        merged = {key: keep_idle(value, old.get(key)) for key, value in node.items()}
+        if _is_state(node) and _is_state(old):
+            merged |= {name: jnp.where(node["uses"] > 0, node[name], old[name]) for name in NAMES}
+        return FrozenDict(merged) if isinstance(node, FrozenDict) else merged
+
+    merged = dict(original) | dict(new)
+    if COLLECTION in new:
+        merged[COLLECTION] = keep_idle(new[COLLECTION], original.get(COLLECTION))
+    return FrozenDict(merged) if isinstance(original, FrozenDict) else merged
+
+
+def begin(host: Host, plan: Plan, maxima: list[float], state: State) -> tuple[State, Array]:
+    """Makes the update that the last step left pending. Also gives the core's view of the state."""
+    values = {name: lax.convert_element_type(x, jnp.float32) for name, x in state.items()}
+    uses = jnp.maximum(values["uses"], 1)
+    updated, rows = {"uses": jnp.ones_like(uses)}, []
+    for tensor, top in zip(TENSORS, maxima, strict=True):
+        s, h = values[f"{tensor}_scale"] / uses, values[f"{tensor}_amax_history"]
+        if len(h) < plan.history.length:
+            raise ValueError(
+                f"amax_history_len={plan.history.length}, but the layer's state holds {len(h)}; "
+                "initialise the layer under this recipe"
+            )
+        s, h = jnp.where(s > 0, s, 1)[None], jnp.concatenate([h[:1], h[1:] / uses])[None]
+        if top:
+            s, h = delayed.advance(host, plan.history, top, s, h)
+        updated |= {f"{tensor}_scale": s[0], f"{tensor}_amax_history": h[0]}
+        rows.append(host.pad(s, 1, delayed.PAST))
+    return updated, jnp.concatenate(rows)
+
+
+@jax.custom_batching.custom_vmap
+def _over_batch(amax: Array, owner: Array) -> Array:
+    """Under `vmap`, the maximum over the examples that share the state `owner`."""
+    return amax
+
+
+@_over_batch.def_vmap
+def _over_batch_rule(
+    size: int, batched: list[bool], amax: Array, owner: Array
+) -> tuple[Array, bool]:
+    if not batched[1]:
+        return _over_batch(amax.max(0), owner), False
+    amax = amax if batched[0] else jnp.broadcast_to(amax, (size, *amax.shape))
+    return _over_batch(amax, owner), True
+
+
+def finish(updated: State, recorded: Array, dtypes: Mapping[str, Any]) -> State:
+    """What the step hands back, given the core's state after backward."""
+    owner = updated["x_scale"]
+    amax = _over_batch(recorded[:, delayed.AMAX], owner)
+    if axes := _partition.varying_axes(amax) - _partition.varying_axes(owner):
+        amax = lax.pmax(amax, tuple(sorted(axes)))
+    result = dict(updated)
+    for slot, tensor in enumerate(TENSORS):
+        result[f"{tensor}_amax_history"] = updated[f"{tensor}_amax_history"].at[0].set(amax[slot])
+    return {name: lax.convert_element_type(x, dtypes[name]) for name, x in result.items()}

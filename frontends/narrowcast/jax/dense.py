@@ -1,0 +1,86 @@
+"""The linear layer as a function."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from flax.linen import with_logical_constraint
+from jax.sharding import PartitionSpec
+
+from narrowcast.jax import _linear, _partition, _state
+from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
+from narrowcast_core.host import Array, check_float
+
+__all__ = ["dense"]
+
+
+def _order(name: str, x: Array, contracted: int | Sequence[int]) -> tuple[list[int], list[int]]:
+    """The axes that are kept, and those that are summed."""
+    axes = [contracted] if isinstance(contracted, int) else list(contracted)
+    summed = [axis % x.ndim for axis in axes if -x.ndim <= axis < x.ndim]
+    if len(set(summed)) != len(axes):
+        raise ValueError(f"cannot sum {name}, of shape {x.shape}, over axes {contracted}")
+    return [axis for axis in range(x.ndim) if axis not in summed], summed
+
+
+def dense(
+    x: Array,
+    kernel: Array,
+    bias: Array = None,
+    contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (0,)),
+    *,
+    input_axes: tuple[str | None, ...] | None = None,
+    kernel_axes: tuple[str | None, ...] | None = None,
+    quantizer_set: QuantizerSet = noop_quantizer_set,
+    sr_rng: Array = None,
+) -> Array:
+    """`tensordot(x, kernel, contracting_dims) + bias`, in the dtype of `x`.
+
+    It ignores `autocast`, and quantizes only as `quantizer_set` says.
+
+    Args:
+        input_axes, kernel_axes: logical axis names, applied as sharding constraints.
+        quantizer_set: from `QuantizerFactory.create_set`. Its gradient is its next value.
+        sr_rng: a random key for stochastic rounding. Without one, the seed is a hash of `x`.
+    """
+    if not isinstance(quantizer_set, QuantizerSet):
+        raise TypeError(
+            f"quantizer_set must come from QuantizerFactory.create_set; got {quantizer_set!r}"
+        )
+    x, kernel, bias = (None if a is None else jnp.asarray(a) for a in (x, kernel, bias))
+    for name, operand in ("x", x), ("kernel", kernel), ("bias", bias):
+        if operand is not None:
+            check_float(name, operand.dtype.name)
+    x_kept, x_summed = _order("x", x, contracting_dims[0])
+    w_kept, w_summed = _order("kernel", kernel, contracting_dims[1])
+    summed = [x.shape[axis] for axis in x_summed]
+    if summed != [kernel.shape[axis] for axis in w_summed]:
+        raise ValueError(
+            f"x of shape {x.shape} and kernel of shape {kernel.shape} must agree on "
+            f"contracting_dims={contracting_dims}"
+        )
+    batch, features = [x.shape[axis] for axis in x_kept], [kernel.shape[axis] for axis in w_kept]
+    m, k, n = map(math.prod, (batch, summed, features))
+    if bias is not None and bias.shape not in (tuple(features), (n,)):
+        raise ValueError(f"bias must have shape {tuple(features)}; got {bias.shape}")
+    x = with_logical_constraint(x, input_axes) if input_axes else x
+    kernel = with_logical_constraint(kernel, kernel_axes) if kernel_axes else kernel
+
+    def product(x: Array, w: Array, bias: Array, state: Any, rng: Array) -> Array:
+        x, w = (
+            x.transpose(x_kept + x_summed).reshape(m, k),
+            w.transpose(w_summed + w_kept).reshape(k, n),
+        )
+        bias = None if bias is None else bias.reshape(n)
+        if quantizer_set._setting:
+            y = _linear.linear(quantizer_set._setting, x, w, bias, state, rng)
+        else:
+            y = x @ w.astype(x.dtype)
+            y = y if bias is None else y + bias.astype(x.dtype)
+        return y.reshape(batch + features)
+
+    out = [_partition.explicit_spec(x)[axis] for axis in x_kept]
+    out += [None if (e := _partition.explicit_spec(kernel)[axis]) in out else e for axis in w_kept]
+    arguments = x, kernel, bias, _state.shared(quantizer_set._state), sr_rng
+    return _partition.automatically(product, arguments, PartitionSpec(*out))

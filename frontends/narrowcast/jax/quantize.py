@@ -1,0 +1,114 @@
+"""Quantizer sets for the functional layers, and capability queries."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax
+
+from narrowcast._capabilities import compute_capability, support
+from narrowcast.jax import _state
+from narrowcast.jax._autocast import Setting, active, make_setting
+from narrowcast.jax._host import capabilities
+from narrowcast_core.checks import check_defaults, check_integer
+from narrowcast_core.host import Array
+from narrowcast_core.plan import Recipe
+
+__all__ = [
+    "QuantizerFactory",
+    "QuantizerSet",
+    "ScalingMode",
+    "get_device_compute_capability",
+    "is_fp8_available",
+    "is_scaling_mode_supported",
+    "noop_quantizer_set",
+]
+
+
+class _Quantizer(NamedTuple):
+    scale: Array
+    amax_history: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class QuantizerSet:
+    """A recipe, and its delayed state if it has any. A pytree whose gradient is its next value.
+
+    `x`, `kernel` and `dgrad` each have a `scale` and an `amax_history`, or are None without state.
+    """
+
+    _setting: Setting | None = field(metadata={"static": True})
+    _state: _state.State | None
+
+    def _quantizer(self, tensor: str) -> _Quantizer | None:
+        if self._state is None:
+            return None
+        return _Quantizer(self._state[f"{tensor}_scale"], self._state[f"{tensor}_amax_history"])
+
+    @property
+    def x(self) -> _Quantizer | None:
+        return self._quantizer("x")
+
+    @property
+    def kernel(self) -> _Quantizer | None:
+        return self._quantizer("kernel")
+
+    @property
+    def dgrad(self) -> _Quantizer | None:
+        return self._quantizer("grad")
+
+
+noop_quantizer_set = QuantizerSet(None, None)
+"""Computes in high precision."""
+
+
+class QuantizerFactory:
+    @staticmethod
+    def create_set(
+        *, fp8_recipe: Recipe | None = None, n_groups: int | None = None, emulate: bool = False
+    ) -> QuantizerSet:
+        """A set for one layer. Without a recipe it takes that of `autocast`, or none outside it."""
+        check_defaults("create_set", n_groups=(n_groups, None))
+        setting = active()
+        if fp8_recipe is not None:
+            setting = make_setting(fp8_recipe, emulate or bool(setting and setting.emulate))
+        elif setting and emulate:
+            setting = make_setting(setting.recipe, emulate)
+        if setting is None:
+            return noop_quantizer_set
+        plan = setting.recipe.plan()
+        return QuantizerSet(setting, _state.initial(plan.history.length) if plan.delayed else None)
+
+
+class ScalingMode(enum.Enum):
+    NO_SCALING = enum.auto()
+    DELAYED_TENSOR_SCALING = enum.auto()
+    CURRENT_TENSOR_SCALING = enum.auto()
+    MXFP8_1D_SCALING = enum.auto()
+    NVFP4_1D_SCALING = enum.auto()
+    NVFP4_2D_SCALING = enum.auto()
+
+
+def is_scaling_mode_supported(scaling_mode: ScalingMode) -> tuple[bool, str]:
+    """Whether the mode is native on the default device, and why not."""
+    if not isinstance(scaling_mode, ScalingMode):
+        raise TypeError(f"scaling_mode must be a ScalingMode; got {scaling_mode!r}")
+    if scaling_mode is ScalingMode.NO_SCALING:
+        return True, ""
+    return support(capabilities(), scaling_mode.name.partition("_")[0].lower())
+
+
+def is_fp8_available(
+    scaling_mode: ScalingMode = ScalingMode.DELAYED_TENSOR_SCALING,
+) -> tuple[bool, str]:
+    return is_scaling_mode_supported(scaling_mode)
+
+
+def get_device_compute_capability(gpu_id: int = 0) -> int:
+    """90 for sm90; 0 without a GPU."""
+    devices = jax.local_devices()
+    check_integer("gpu_id", gpu_id, 0, len(devices) - 1)
+    with jax.default_device(devices[gpu_id]):
+        major, minor = compute_capability(capabilities().arch)
+    return 10 * major + minor

@@ -1,0 +1,35 @@
+"""Quantized layers for PyTorch, with the interface of `transformer_engine.pytorch`."""
+
+from narrowcast._extras import require
+
+require("torch", "torch")
+
+from narrowcast.torch import fp8, module, quantization
+from narrowcast.torch.module import Linear
+from narrowcast.torch.quantization import (
+    autocast,
+    fp8_autocast,
+    get_default_recipe,
+    get_device_compute_capability,
+    is_bf16_available,
+    is_fp8_available,
+    is_fp8_block_scaling_available,
+    is_mxfp8_available,
+    is_nvfp4_available,
+)
+
+__all__ = [
+    "Linear",
+    "autocast",
+    "fp8",
+    "fp8_autocast",
+    "get_default_recipe",
+    "get_device_compute_capability",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
+    "module",
+    "quantization",
+]

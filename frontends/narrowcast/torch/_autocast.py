@@ -1,0 +1,122 @@
+"""The context that turns quantization on."""
+
+import contextlib
+from types import TracebackType
+from typing import Any
+
+import torch
+
+from narrowcast.torch import _context
+from narrowcast.torch._host import capabilities
+from narrowcast_backends import dispatch
+from narrowcast_core.checks import check_defaults, check_flag
+from narrowcast_core.plan import Recipe, check_recipe
+
+_traced: list[str | None] = []
+"""The keys of the contexts that Dynamo has entered while tracing. It is empty at run time."""
+
+
+def active_key() -> str | None:
+    if torch.compiler.is_compiling() and _traced:
+        return _traced[-1]
+    return _context.key  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result
+def state_width(key: str) -> int:
+    return _context.SETTINGS[key].state_width
+
+
+def get_default_recipe() -> Recipe:
+    """The recipe for `recipe=None`: MXFP8 where it is native, else current scaling."""
+    return capabilities().default_recipe()
+
+
+def _register(recipe: Recipe, emulate: bool) -> str:
+    # A forced architecture holds for every device. Otherwise the gate waits for a layer's device.
+    if dispatch.current().arch:
+        capabilities().resolve(recipe, emulate)
+    return _context.register(recipe, emulate)
+
+
+@torch.compiler.assume_constant_result
+def _register_traced(recipe: Recipe | None, emulate: bool, identity: int) -> str:
+    """Taking the recipe's `id` is what makes Dynamo guard on it."""
+    return _register(recipe or get_default_recipe(), emulate)
+
+
+class autocast(contextlib.ContextDecorator):
+    """Quantizes the narrowcast layers that run inside it. Wrap the forward pass only.
+
+    Contexts nest, and an inner `enabled=False` exempts its layers. Backward, and the recomputation
+    of a checkpoint, use the recipe of their forward pass wherever they run.
+
+    Args:
+        enabled: False runs layers in high precision.
+        calibrating: must be False.
+        recipe: by default, `get_default_recipe()`.
+        amax_reduction_group: must be None.
+        emulate: allows a recipe that is not native on this GPU, which otherwise raises.
+    """
+
+    def __init__(
+        self,
+        enabled: bool = True,
+        calibrating: bool = False,
+        recipe: Recipe | None = None,
+        amax_reduction_group: Any = None,
+        *,
+        emulate: bool = False,
+    ) -> None:
+        if isinstance(enabled, Recipe):
+            raise TypeError(f"the first argument is `enabled`; write autocast(recipe={enabled!r})")
+        if calibrating or amax_reduction_group is not None:
+            check_defaults(
+                "autocast",
+                calibrating=(calibrating, False),
+                amax_reduction_group=(amax_reduction_group, None),
+            )
+        if emulate is not False:
+            check_flag("emulate", emulate)
+        self._enabled, self._emulate = bool(enabled), emulate
+        self._recipe = None if recipe is None else check_recipe(recipe)
+
+    def __enter__(self) -> None:
+        if torch.compiler.is_compiling():
+            key = None
+            if self._enabled:
+                identity = 0 if self._recipe is None else id(self._recipe)
+                key = _register_traced(self._recipe, self._emulate, identity)
+            if key and state_width(key):
+                torch._dynamo.graph_break(
+                    msg="delayed scales move as autocast ends: put it around the compiled function"
+                )
+            _traced.append(key)
+        elif self._enabled:
+            recipe = self._recipe or get_default_recipe()
+            _context.enter(_register(recipe, self._emulate), recipe)
+        else:
+            _context.enter(None, None)
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if torch.compiler.is_compiling():
+            _traced.pop()
+        else:
+            _context.leave(failed=kind is not None)
+
+
+def fp8_autocast(
+    enabled: bool = True,
+    calibrating: bool = False,
+    fp8_recipe: Recipe | None = None,
+    fp8_group: Any = None,
+    *,
+    emulate: bool = False,
+) -> autocast:
+    """The older spelling of `autocast`."""
+    return autocast(enabled, calibrating, fp8_recipe, fp8_group, emulate=emulate)

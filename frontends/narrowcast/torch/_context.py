@@ -1,0 +1,153 @@
+"""Which recipe is in force for this call: by `autocast`, or by the original of a replay.
+
+Compiled code reads `_context.key` and `_context.replaying`. They come from the module's
+`__getattr__`, which Dynamo guards on without tracing it.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import threading
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from narrowcast.torch import _checkpoints
+from narrowcast.torch._delayed import Backward, Region
+from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, History
+from narrowcast_core.plan import Recipe
+
+
+class Setting(NamedTuple):
+    """All of an `autocast` that shapes a layer's computation."""
+
+    recipe: Recipe
+    emulate: bool
+    state_width: int
+    """The columns of delayed state that it needs; 0 if it has no delayed scales."""
+
+
+SETTINGS: dict[str, Setting] = {}
+"""By key. Recipes that differ only in how scales are updated share one, and so a compiled graph."""
+
+
+@functools.lru_cache(maxsize=256)
+def register(recipe: Recipe, emulate: bool) -> str:
+    plan = recipe.plan()
+    width = AMAX + max(plan.history.length, DEFAULT_LENGTH) if plan.delayed else 0
+    content = repr((replace(plan, history=History()), emulate, width))
+    key = f"{type(recipe).__name__}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
+    SETTINGS.setdefault(key, Setting(recipe, emulate, width))
+    return key
+
+
+class Scope(NamedTuple):
+    """One `autocast`. A disabled one has no key."""
+
+    key: str | None = None
+    recipe: Recipe | None = None
+    region: Region | None = None
+    opened_region: bool = False
+    replay: int = id(None)
+    """The identity of the checkpoint during whose replay it was entered."""
+
+
+@dataclass
+class Tape:
+    """What a checkpoint or an autograd node remembers of its forward pass."""
+
+    outer: Scope
+    thread: int
+    regions: list[Region] = field(default_factory=list)
+    """Those that were opened inside it, in order."""
+    cursor: tuple[int, int] = (-1, 0)
+    """A backward pass, and how many of `regions` its replay has opened."""
+
+    def next_region(self) -> Region | None:
+        task = torch._C._current_graph_task_id()
+        count = self.cursor[1] if self.cursor[0] == task else 0
+        self.cursor = task, count + 1
+        return self.regions[count % len(self.regions)] if self.regions else None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.stack: list[Scope] = []
+
+
+_local, _OFF = _Local(), Scope()
+
+
+def tape_of(owner: Any) -> Tape | None:
+    return getattr(owner, "narrowcast_tape", None)
+
+
+def _scope(replayed: Any) -> Scope:
+    stack = _local.stack
+    if stack and stack[-1].replay == id(replayed):
+        return stack[-1]
+    tape = tape_of(replayed)
+    return tape.outer if tape else _OFF
+
+
+def current() -> Scope:
+    return _scope(_checkpoints.replayed())
+
+
+def is_replaying() -> bool:
+    return tape_of(_checkpoints.replayed()) is not None
+
+
+def __getattr__(name: str) -> Any:
+    if name == "key":
+        return current().key
+    if name == "replaying":
+        return is_replaying()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def remember() -> Tape:
+    """Tells the checkpoints around this call what their replays will need. Returns the same."""
+    replayed = _checkpoints.replayed()
+    scope, thread = _scope(replayed), threading.get_ident()
+    if original := tape_of(replayed):
+        thread = original.thread
+        if _checkpoints.current_node() is not None:
+            Backward.of(thread)  # Now, before a reentrant checkpoint starts a backward of its own.
+    for frame in _checkpoints.hooked():
+        if tape_of(frame) is None:
+            frame.narrowcast_tape = Tape(scope, thread)
+    for ctx in _checkpoints.functions():
+        if tape_of(ctx):
+            break  # And so do all those around it.
+        ctx.narrowcast_tape = Tape(scope, thread)
+    return Tape(scope, thread)
+
+
+def enter(key: str | None, recipe: Recipe | None) -> None:
+    region, opened = remember().outer.region, False
+    replayed = _checkpoints.replayed()
+    if key and region is None:
+        original = tape_of(replayed)
+        region = original.next_region() if original else None
+        if region is None:
+            region, opened = Region(), True
+        for checkpoint in *_checkpoints.hooked(), *_checkpoints.functions():
+            checkpoint.narrowcast_tape.regions.append(region)
+    _local.stack.append(Scope(key, recipe, region, opened, id(replayed)))
+
+
+def leave(failed: bool) -> None:
+    scope = _local.stack.pop() if _local.stack else _OFF
+    if scope.region is None or not scope.opened_region:
+        return
+    if failed:
+        scope.region.abandon()
+    elif scope.region.needs_grad or torch.is_grad_enabled() or _checkpoints.in_function():
+        scope.region.update()
+
+
+def reset() -> None:
+    _local.stack.clear()

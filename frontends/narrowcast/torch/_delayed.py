@@ -1,0 +1,93 @@
+"""When delayed scales move: as a forward region closes, and as the outermost backward ends."""
+
+import threading
+import weakref
+from collections import defaultdict
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch._host import HOST
+from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, MULTIPLIER, History
+from narrowcast_core.ops.update_scales import UpdateScales
+
+_update = lru_cache(maxsize=64)(UpdateScales)
+
+
+def fresh_state(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        state = torch.zeros(3, AMAX + DEFAULT_LENGTH, dtype=torch.float32, device=device)
+        state[:, MULTIPLIER] = 1
+    return state
+
+
+class Pending:
+    """The layers' states that have recorded an amax, and await one update."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, tuple[Tensor, History, list[float]]] = {}
+        self._before: dict[int, tuple[Tensor, int]] = {}
+
+    def add(self, state: Tensor, rule: History, slot: int, top: float) -> None:
+        self._states.setdefault(state.data_ptr(), (state, rule, [0.0] * 3))[2][slot] = top
+
+    def update(self) -> None:
+        """One launch for all the layers that are alike, which is usually all of them."""
+        groups = defaultdict(list)
+        for state, rule, maxima in self._states.values():
+            groups[rule, tuple(maxima), state.device, state.shape].append(state)
+        self._states.clear()
+        for (rule, tops, _, _), states in groups.items():
+            heads = HOST.run(_update(rule, tops), *states)[-1]
+            self._before.update((state.data_ptr(), (heads, i)) for i, state in enumerate(states))
+
+    def abandon(self) -> None:
+        for state, _, maxima in self._states.values():
+            for slot, top in enumerate(maxima):
+                if top:
+                    state.data[slot, AMAX] = 0
+        self._states.clear()
+
+    def as_it_was(self, state: Tensor) -> Tensor:
+        """A state with the scales from before the update. Recording into it changes nothing."""
+        if (found := self._before.get(state.data_ptr())) is None:
+            return state
+        return found[0][found[1]]
+
+
+class Region(Pending):
+    """One outermost enabled `autocast`."""
+
+    needs_grad = False
+
+
+class Backward(Pending):
+    """One outermost backward pass, including those that reentrant checkpoints run inside it."""
+
+    # The engine's callback holds the only reference, so a pass that fails leaves nothing open.
+    _open: "weakref.WeakValueDictionary[int, Backward]" = weakref.WeakValueDictionary()
+    _lock = threading.Lock()
+
+    def __init__(self, thread: int) -> None:
+        super().__init__()
+        self._thread = thread
+        self._written: set[int] = set()
+
+    @classmethod
+    def of(cls, thread: int) -> "Backward":
+        """`thread` ran the forward pass. The engine's own threads are shared by all callers."""
+        with cls._lock:
+            if (running := cls._open.get(thread)) is None:
+                running = cls._open[thread] = cls(thread)
+                torch.autograd.Variable._execution_engine.queue_callback(running._close)
+            return running
+
+    def _close(self) -> None:
+        self._open.pop(self._thread, None)
+        self.update()
+
+    def first_write(self, buffer: Tensor) -> bool:
+        first = buffer.data_ptr() not in self._written
+        self._written.add(buffer.data_ptr())
+        return first

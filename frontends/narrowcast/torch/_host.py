@@ -1,0 +1,147 @@
+"""PyTorch as a Host."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch._launch import launch
+from narrowcast_backends import dispatch
+from narrowcast_backends.dispatch import Device, Dispatcher
+from narrowcast_backends.runtime import Executable, Route
+from narrowcast_core.capabilities import Capabilities, canonical_arch
+from narrowcast_core.host import Arrays, Spec
+from narrowcast_core.ops.op import Op
+
+
+@functools.cache
+def describe(device: torch.device) -> Device:
+    if device.type != "cuda":
+        return Device(device.type)
+    found = torch.cuda.get_device_properties(device)
+    arch = (
+        canonical_arch(found.gcnArchName) if torch.version.hip else f"sm{found.major}{found.minor}"
+    )
+    return Device("gpu", device.index, arch)
+
+
+def default_device() -> torch.device:
+    """The GPU if there is one, else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def capabilities() -> Capabilities:
+    return dispatch.current().capabilities(describe(default_device()))
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    if not isinstance(dtype, torch.dtype):
+        raise TypeError(f"expected a torch dtype, such as torch.bfloat16; got {dtype!r}")
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.lru_cache(maxsize=8192)
+def _resolve(dispatcher: Dispatcher, op: Op, *operands: Any) -> tuple[Route, list[tuple[int, int]]]:
+    devices = {operand[2] for operand in operands if operand}
+    if len(devices) > 1:
+        raise ValueError(f"operands must be on one device; got {sorted(map(str, devices))}")
+    specs = tuple(
+        operand and Spec(tuple(operand[0]), dtype_name(operand[1])) for operand in operands
+    )
+    return dispatcher.route(op, specs, describe(*devices)), list(op.updates(specs).items())
+
+
+class TorchHost:
+    """Runs ops at once, on real tensors. Results that update an operand are written into it."""
+
+    xp = torch
+    launch = staticmethod(launch)
+    dtype_name = staticmethod(dtype_name)
+
+    def run(self, op: Op, *arrays: Any) -> Arrays:
+        operands = [None if x is None else (x.shape, x.dtype, x.device) for x in arrays]
+        route, updates = _resolve(dispatch.current(), op, *operands)
+        if type(route) is Executable:
+            results = launch(route, arrays)
+        else:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                results = tuple(x if x is None else x.contiguous() for x in route(HOST, arrays))
+        for result, operand in updates:
+            if results[result] is not arrays[operand]:
+                # Through `.data`, as a kernel would: a compiled graph may have saved the operand.
+                arrays[operand].data.copy_(results[result])
+                results = *results[:result], arrays[operand], *results[result + 1 :]
+        return results
+
+    def spec(self, x: Tensor) -> Spec:
+        return Spec(tuple(x.shape), dtype_name(x.dtype))
+
+    def contiguous(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+    def astype(self, x: Tensor, dtype: str) -> Tensor:
+        wanted = getattr(torch, dtype)
+        return x if x.dtype is wanted else x.to(wanted)
+
+    def bitcast(self, x: Tensor, dtype: str) -> Tensor:
+        return x.view(getattr(torch, dtype))
+
+    def constant(self, values: Sequence[Any] | float, dtype: str, like: Tensor) -> Tensor:
+        return torch.tensor(values, dtype=getattr(torch, dtype), device=like.device)
+
+    def arange(self, size: int, like: Tensor) -> Tensor:
+        return torch.arange(size, dtype=torch.int32, device=like.device)
+
+    def pad(self, x: Tensor, rows: int, cols: int) -> Tensor:
+        if x.shape == (rows, cols):
+            return x
+        raw = x.view(torch.uint8) if x.element_size() == 1 else x  # FP8 has few kernels.
+        return torch.nn.functional.pad(raw, (0, cols - x.shape[1], 0, rows - x.shape[0])).view(
+            x.dtype
+        )
+
+    def take(self, table: Tensor, index: Tensor) -> Tensor:
+        return table.index_select(0, index.reshape(-1).int()).view(index.shape)
+
+    def divide(self, a: Tensor | float, b: Tensor) -> Tensor:
+        return torch.div(a if isinstance(a, Tensor) else torch.full_like(b, a), b)
+
+    def settle(self, x: Tensor) -> Tensor:
+        return x
+
+    def column_sums(self, x: Tensor, dtype: str) -> Tensor:
+        return self.astype(x.sum(0, dtype=torch.float32 if dtype == "float32" else None), dtype)
+
+    def dot(self, a: Tensor, b: Tensor, dtype: str) -> Tensor:
+        with torch._C._DisableAutocast():
+            if dtype != "float32" or a.dtype is torch.float32:
+                return self.astype(a @ b.T, dtype)
+            return (
+                torch.mm(a, b.T, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float().T
+            )
+
+    def scaled_dot(
+        self,
+        a: Tensor,
+        a_scale: Tensor,
+        b: Tensor,
+        b_scale: Tensor,
+        bias: Any,
+        dtype: str,
+        fast: bool,
+    ) -> Tensor:
+        if a_scale.numel() == b_scale.numel() == 1:
+            scales = a_scale.reshape(()), b_scale.reshape(())
+        else:
+            scales = a_scale, b_scale.reshape(1, -1)
+        if bias is not None:
+            bias = bias.contiguous()
+        out = getattr(torch, dtype)
+        return torch._scaled_mm(a, b.T, *scales, bias=bias, out_dtype=out, use_fast_accum=fast)
+
+
+HOST = TorchHost()

@@ -1,0 +1,134 @@
+"""The Host that layers run on: a direct call when eager, and a custom op when traced.
+
+Delayed state and fused weight gradients are written in place without telling the compiler. If it
+were told, the op would get a copy, and moving the scales would trip autograd's version check.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch import _checkpoints, _context
+from narrowcast.torch._delayed import Backward
+from narrowcast.torch._host import HOST, TorchHost
+from narrowcast_core.host import Arrays, Specs
+from narrowcast_core.numerics.delayed import GRAD
+from narrowcast_core.ops.op import Op
+from narrowcast_core.ops.quantize import Quantize
+
+_PLAIN = Tensor, torch.nn.Parameter
+_OPS: dict[str, Op] = {}
+
+
+def is_real(x: Tensor) -> bool:
+    """False for the stand-ins that compilers trace with, and on the meta device."""
+    return type(x) in _PLAIN and not x.is_meta
+
+
+def _backward_tape() -> _context.Tape:
+    tape = _context.tape_of(_checkpoints.current_node())
+    if tape is None:
+        raise RuntimeError("this backward pass did not come from a narrowcast layer's forward")
+    return tape
+
+
+def _state_to_use(op: Quantize, state: Tensor) -> Tensor:
+    """Puts `state` down for its update or, in a replay, returns it as the original call saw it."""
+    tape = _backward_tape() if op.slot == GRAD else None
+    scope = tape.outer if tape else _context.current()
+    if scope.recipe is None or scope.region is None:
+        raise RuntimeError("a graph traced with delayed scaling must also run inside autocast")
+    if tape is None and _context.is_replaying() and not scope.opened_region:
+        return scope.region.as_it_was(state)
+    pending = Backward.of(tape.thread) if tape else scope.region
+    pending.add(state, scope.recipe.plan().history, op.slot, op.delayed_max)
+    return state
+
+
+def _execute(op: Op, arrays: Arrays) -> Arrays:
+    if type(op) is Quantize and arrays[1] is not None:
+        state = arrays[1]
+        return *HOST.run(op, arrays[0], _state_to_use(op, state), *arrays[2:])[:-1], state
+    return HOST.run(op, *arrays)
+
+
+def claim(main_grad: Tensor, overwrite: bool) -> Tensor:
+    """`main_grad`, ready to be added to. Only a pass's first write may overwrite another's."""
+    if Backward.of(_backward_tape().thread).first_write(main_grad) and overwrite:
+        main_grad.data.zero_()
+    return main_grad
+
+
+def _specs(arrays: Arrays) -> Specs:
+    return tuple(None if x is None else HOST.spec(x) for x in arrays)
+
+
+def _run(name: str, arrays: list[Any]) -> list[Tensor]:
+    _context.remember()
+    results: list[Tensor] = []
+    seen = set()
+    for x in _execute(_OPS[name], tuple(arrays)):
+        if x is not None and not any(x is operand for operand in arrays):
+            # The compiler takes each result to own its memory.
+            memory = x.untyped_storage().data_ptr()
+            results.append(x.clone() if memory in seen else x)
+            seen.add(memory)
+    return results
+
+
+def _fake_run(name: str, arrays: list[Any]) -> list[Tensor]:
+    op, specs = _OPS[name], _specs(tuple(arrays))
+    fresh = [s for i, s in enumerate(op.infer(specs)) if s and i not in op.updates(specs)]
+    return [arrays[0].new_empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in fresh]
+
+
+def _accumulate(main_grad: Tensor, grad: Tensor, overwrite: bool) -> Tensor:
+    claim(main_grad, overwrite).data.add_(grad)
+    return _fake_accumulate(main_grad, grad, overwrite)
+
+
+def _fake_accumulate(main_grad: Tensor, grad: Tensor, overwrite: bool) -> Tensor:
+    return torch.zeros((), dtype=torch.float32, device="cpu")
+
+
+_library = torch.library.Library("narrowcast", "DEF")
+
+
+def _define(name: str, schema: str, real: Any, fake: Any, *tags: Any) -> Any:
+    _library.define(name + schema, tags=tags)
+    _library.impl(name, real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"narrowcast::{name}", fake, lib=_library)
+    return getattr(torch.ops.narrowcast, name).default
+
+
+# A CUDA graph would replay the kernels without the bookkeeping around them.
+_UNSAFE = torch.Tag.cudagraph_unsafe
+_SCHEMA = "(str name, Tensor?[] arrays) -> Tensor[]"
+_run_op = _define("run", _SCHEMA, _run, _fake_run)
+_run_stateful_op = _define("run_stateful", _SCHEMA, _run, _fake_run, _UNSAFE)
+accumulate = _define(
+    "accumulate",
+    "(Tensor main_grad, Tensor grad, bool overwrite) -> Tensor",
+    _accumulate,
+    _fake_accumulate,
+    _UNSAFE,
+)
+
+
+class LayerHost(TorchHost):
+    def run(self, op: Op, *arrays: Any) -> Arrays:
+        # A dispatch mode, such as a selective checkpoint's, must see the op and not its insides.
+        if is_real(arrays[0]) and not torch._C._len_torch_dispatch_stack():
+            return _execute(op, arrays)
+        _OPS.setdefault(op.name, op)
+        specs = _specs(arrays)
+        updates = op.updates(specs)
+        fresh = iter((_run_stateful_op if updates else _run_op)(op.name, list(arrays)))
+        return tuple(
+            arrays[updates[i]] if i in updates else spec and next(fresh)
+            for i, spec in enumerate(op.infer(specs))
+        )
+
+
+LAYER_HOST = LayerHost()

@@ -1,0 +1,163 @@
+"""The core's linear layer, wired to autograd."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch import _context
+from narrowcast.torch._host import describe, dtype_name
+from narrowcast.torch._layer_host import LAYER_HOST, accumulate, claim, is_real
+from narrowcast_backends import dispatch
+from narrowcast_backends.dispatch import Dispatcher
+from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.host import Arrays, check_float
+from narrowcast_core.layers.linear import Copies, Linear
+
+TICKET = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+"""A compiler drops work that yields no gradient, so a fused accumulation yields one for this."""
+
+
+class _Config(NamedTuple):
+    layer: Linear
+    delayed: bool
+    stochastic: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def _configure(
+    dispatcher: Dispatcher,
+    key: str | None,
+    device: torch.device,
+    keep_input: bool,
+    dtype: torch.dtype,
+    *gradients: torch.dtype | None,
+) -> _Config:
+    plan = None
+    if key:
+        recipe, emulate, _ = _context.SETTINGS[key]
+        plan = dispatcher.capabilities(describe(device)).resolve(recipe, emulate)
+    check_float("the input", dtype_name(dtype))
+    dx, dw, db = (None if wanted is None else dtype_name(wanted) for wanted in gradients)
+    layer = Linear(plan, dtype_name(dtype), dx, dw, db, keep_input=keep_input)
+    return _Config(layer, bool(plan and plan.delayed), bool(plan and plan.stochastic))
+
+
+class _Call(NamedTuple):
+    """What backward needs that autograd need not track."""
+
+    layer: Linear
+    tape: _context.Tape | None
+    state: Tensor | None
+    key: Tensor | None
+    weight: Copies | None
+    fused: "Fused | None"
+
+
+class Fused(NamedTuple):
+    """Where `fuse_wgrad_accumulation` sends the weight's gradient."""
+
+    main_grad: Tensor | None
+    """None when eager, where it is looked up in backward: some trainers attach it only then."""
+    overwrite: bool
+    placeholder: bool
+    """Whether autograd still gets a gradient, of zeros, so that the weight's hooks fire."""
+
+
+def main_grad_of(weight: Tensor) -> Tensor:
+    main_grad = getattr(weight, "main_grad", None)
+    if not isinstance(main_grad, Tensor) or main_grad.shape != weight.shape:
+        found = tuple(main_grad.shape) if isinstance(main_grad, Tensor) else main_grad
+        raise RuntimeError(
+            f"fuse_wgrad_accumulation=True needs weight.main_grad to be a tensor of shape "
+            f"{tuple(weight.shape)}; got {found}"
+        )
+    return main_grad
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, ticket: Any, call: _Call) -> Tensor:
+        ctx.narrowcast_tape = call.tape
+        y, saved, _ = call.layer.forward(LAYER_HOST, x, w, bias, call.state, call.key, call.weight)
+        ctx.save_for_backward(*saved)
+        ctx.call = call if call.weight is None else call._replace(weight=None)
+        ctx.features, ctx.weight = w.shape[1], w if call.fused else None
+        # Autograd would forbid changing the output in place if it were a view.
+        return y.detach() if y._is_view() else y  # type: ignore[no-any-return]
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> Arrays:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "narrowcast layers have no second derivative; drop create_graph=True"
+            )
+        layer, _, state, key, _, fused = ctx.call
+        operands = LAYER_HOST, g, ctx.saved_tensors, ctx.features, state, key
+        if not fused:
+            return *layer.backward(*operands)[:3], None, None
+
+        weight, ticket = ctx.weight, None
+        main_grad = main_grad_of(weight) if fused.main_grad is None else fused.main_grad
+        layer = layer.accumulating(dtype_name(main_grad.dtype))
+        if is_real(g) and not torch._C._len_torch_dispatch_stack():
+            dx, total, db, _ = layer.backward(*operands, claim(main_grad, fused.overwrite))
+            if total is not main_grad:
+                main_grad.data.copy_(total)
+        else:
+            dx, dw, db, _ = layer.backward(*operands)
+            ticket = accumulate(main_grad, dw, fused.overwrite)
+        zeros = None
+        if fused.placeholder:
+            weight.grad_added_to_main_grad = True
+            zeros = weight.new_zeros(()).expand(weight.shape)
+        return dx, zeros, db, ticket if ctx.needs_input_grad[3] else None, None
+
+
+@torch.compiler.allow_in_graph
+def linear(
+    setting: str | None,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None,
+    state: Tensor | None,
+    dtype: torch.dtype,
+    keep_input: bool,
+    fused: tuple[Any, ...] | None,
+    ticket: Tensor | None,
+    cached: Arrays | None,
+    cache: bool,
+) -> tuple[Tensor, Arrays | None]:
+    """`x @ w.T + bias`. With `cache`, also the quantized weight, to be passed back as `cached`.
+
+    Dynamo leaves this call whole, and AOTAutograd traces through it, down to our custom ops.
+    """
+    wanted = torch.is_grad_enabled()
+    dx, dw, db = [
+        t.dtype if wanted and t is not None and t.requires_grad else None for t in (x, w, bias)
+    ]
+    choice = dispatch.current(), setting, x.device, keep_input, dtype
+    layer, delayed, stochastic = _configure(*choice, dx, dw, db)
+    tape = _context.remember() if is_real(x) else None
+    key = None
+    if stochastic:
+        # Drawn whether or not a gradient is wanted, so that both passes of a checkpoint draw alike.
+        key = torch.nn.functional.pad(
+            torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device), (0, 2)
+        )
+    if cache:
+        both = _configure(*choice, dtype, None, None).layer
+        copies, _ = both.quantize_weight(LAYER_HOST, w.detach(), state, key)
+        cached = *copies.rows, *copies.cols
+    weight = Copies(cached[:3], cached[3:]) if cached else None
+
+    rows = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    if dx or dw or db:
+        if delayed and tape and tape.outer.region:
+            tape.outer.region.needs_grad = True
+        call = _Call(layer, tape, state, key, weight, Fused(*fused) if fused and dw else None)
+        y = _Linear.apply(rows, w, bias, ticket, call)
+    else:
+        y = layer.forward(LAYER_HOST, rows, w, bias, state, key, weight)[0]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], w.shape[0]), cached if cache else None

@@ -1,0 +1,255 @@
+"""The linear layer."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from narrowcast.torch import _context, _linear
+from narrowcast.torch._autocast import active_key, state_width
+from narrowcast.torch._host import default_device, dtype_name
+from narrowcast.torch.module.base import TransformerEngineBaseModule
+from narrowcast_core.checks import check_defaults, check_integer
+from narrowcast_core.host import check_float
+
+__all__ = ["Linear"]
+
+_MAX_FEATURES = 2**31 - 1
+_AT_DEFAULTS_ONLY = {
+    "sequence_parallel": False,
+    "tp_group": None,
+    "tp_size": 1,
+    "parallel_mode": None,
+    "get_rng_state_tracker": None,
+    "rng_tracker_name": None,
+    "delay_wgrad_compute": False,
+    "symmetric_ar_type": None,
+    "ub_name": None,
+    "ub_overlap_ag": False,
+    "ub_overlap_rs": False,
+    "ub_overlap_rs_dgrad": False,
+    "ub_bulk_dgrad": False,
+    "ub_bulk_wgrad": False,
+}
+_HINTS = "seq_length", "micro_batch_size"
+
+
+def _check_compatibility(arguments: Mapping[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in _AT_DEFAULTS_ONLY:
+            check_defaults("Linear", **{name: (value, _AT_DEFAULTS_ONLY[name])})
+        elif name not in _HINTS:
+            advice = "; the parameters' dtype is params_dtype" if name == "dtype" else ""
+            raise TypeError(f"Linear got an unexpected keyword argument {name!r}{advice}")
+
+
+def _device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        ambient = torch.get_default_device()
+        return default_device() if ambient.type == "cpu" else ambient
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(
+            f"device={device!r}, but PyTorch sees no GPU; leave it out to use the CPU"
+        )
+    return torch.device(device)
+
+
+def _parts(split: Sequence[str] | Mapping[str, int] | None, rows: int) -> dict[str, int]:
+    """The prefix of each part's parameters, and its rows."""
+    if split is None:
+        return {"": rows}
+    if isinstance(split, str) or not split or not all(isinstance(name, str) for name in split):
+        raise ValueError(
+            f"parameters_split must be names, or a dict of name to rows; got {split!r}"
+        )
+    sizes = (
+        list(split.values()) if isinstance(split, Mapping) else [rows // len(split)] * len(split)
+    )
+    parts = {f"{name.rstrip('_')}_": size for name, size in zip(split, sizes, strict=True)}
+    if len(parts) < len(split) or sum(sizes) != rows or min(sizes) < 1:
+        raise ValueError(
+            f"parameters_split={split!r} must divide out_features={rows} among distinct names"
+        )
+    return parts
+
+
+class Linear(TransformerEngineBaseModule):
+    """`y = x @ weight.T + bias`, quantized inside `autocast` and in high precision outside it.
+
+    Args:
+        in_features, out_features: any sizes; what the hardware needs is padded inside.
+        bias: without one, the attribute `bias` is an empty tensor.
+        return_bias: returns `(y, bias)` with the bias unadded, for the caller to fuse.
+        init_method: fills a weight in place; by default, normally with a deviation of 0.023.
+        params_dtype: by default, torch's default dtype.
+        device: by default, the GPU if there is one. On "meta", call `reset_parameters` later.
+        parameters_split: names, or a dict of name to rows. The layer then has `<name>_weight` and
+            `<name>_bias` for each, stacked by rows.
+        fuse_wgrad_accumulation: adds the weight's gradient into `weight.main_grad`, not `.grad`.
+        save_original_input: saves the input instead of its codes, for when it is kept anyway.
+        name: a label, shown in `repr`.
+        **compatibility: Transformer Engine's other arguments, at their defaults.
+    """
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        *,
+        bias: bool = True,
+        return_bias: bool = False,
+        init_method: Callable[[Tensor], Any] | None = None,
+        params_dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        parameters_split: Sequence[str] | Mapping[str, int] | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        save_original_input: bool = False,
+        name: str | None = None,
+        **compatibility: Any,
+    ) -> None:
+        _check_compatibility(compatibility)
+        check_integer("in_features", in_features, 1, _MAX_FEATURES)
+        check_integer("out_features", out_features, 1, _MAX_FEATURES)
+        dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
+        check_float("params_dtype", dtype_name(dtype))
+        parts, device = _parts(parameters_split, out_features), _device(device)
+        if fuse_wgrad_accumulation and len(parts) > 1:
+            raise ValueError(
+                f"fuse_wgrad_accumulation=True needs one weight; drop parameters_split={parameters_split!r}"
+            )
+        super().__init__(device)
+        self.in_features, self.out_features, self.name = in_features, out_features, name
+        self.use_bias, self.return_bias = bool(bias), return_bias
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self.save_original_input = save_original_input
+        self._init_method = init_method
+        self.weight_names = [f"{prefix}weight" for prefix in parts]
+        self.bias_names = [f"{prefix}bias" for prefix in parts]
+        for key, rows in zip(self.weight_names, parts.values(), strict=True):
+            setattr(
+                self, key, Parameter(torch.empty(rows, in_features, dtype=dtype, device=device))
+            )
+        for key, rows in zip(self.bias_names, parts.values(), strict=True):
+            values = torch.empty(rows if bias else 0, dtype=dtype, device=device)
+            setattr(self, key, Parameter(values) if bias else values)
+        if device.type != "meta":
+            self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialises the parameters and scales. Those still on "meta" get the default device."""
+        for key, parameter in list(self.named_parameters(recurse=False)):
+            if parameter.is_meta:
+                values = torch.empty_like(parameter, device=default_device())
+                setattr(self, key, Parameter(values, parameter.requires_grad))
+        with torch.no_grad():
+            for key in self.weight_names:
+                if self._init_method is None:
+                    torch.nn.init.normal_(getattr(self, key), std=0.023)
+                else:
+                    self._init_method(getattr(self, key))
+            for key in self.bias_names:
+                getattr(self, key).zero_()
+        self._reset_state(getattr(self, self.weight_names[0]).device)
+
+    def extra_repr(self) -> str:
+        label = "" if self.name is None else f", name={self.name!r}"
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}{label}"
+
+    def _stacked(self, names: list[str]) -> Tensor:
+        if len(names) == 1:
+            return getattr(self, names[0])  # type: ignore[no-any-return]
+        return torch.cat([getattr(self, name) for name in names])
+
+    def _output_dtype(self, inp: Tensor, weight: Tensor) -> torch.dtype:
+        """Also checks the input."""
+        if not isinstance(inp, Tensor):
+            raise TypeError(f"the input must be a tensor; got {type(inp).__name__}")
+        if inp.dim() == 0 or inp.shape[-1] != weight.shape[1]:
+            raise ValueError(
+                f"the input's last axis must be in_features={weight.shape[1]}; got shape {tuple(inp.shape)}"
+            )
+        device = inp.device
+        if device != weight.device:
+            raise ValueError(
+                f"the input is on {device} and the weight on {weight.device}; move one with .to()"
+            )
+        if not inp.is_meta and torch.is_autocast_enabled(device.type) and inp.is_floating_point():
+            return torch.get_autocast_dtype(device.type)
+        if inp.dtype != weight.dtype:
+            raise TypeError(
+                f"the input is {inp.dtype} and the weight {weight.dtype}; "
+                "convert one with .to(), or use torch.autocast"
+            )
+        return inp.dtype
+
+    def forward(
+        self,
+        inp: Tensor,
+        is_first_microbatch: bool | None = None,
+        fp8_output: bool = False,
+        fp8_grad: bool = False,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """`is_first_microbatch`: True quantizes the weight and keeps it, False reuses that, and None
+        quantizes it on every call. With fused accumulation, True also overwrites `main_grad`."""
+        if fp8_output or fp8_grad:
+            check_defaults("Linear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
+        weight = self._stacked(self.weight_names)
+        dtype = self._output_dtype(inp, weight)
+        bias = self._stacked(self.bias_names) if self.use_bias else None
+        out = self._product(
+            inp, weight, None if self.return_bias else bias, dtype, is_first_microbatch
+        )
+        if self.return_bias:
+            return out, out.new_empty(0) if bias is None else bias.to(dtype)
+        return out
+
+    def _product(
+        self,
+        inp: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        dtype: torch.dtype,
+        first: bool | None,
+    ) -> Tensor:
+        key, fused, ticket = active_key(), None, None
+        if self.fuse_wgrad_accumulation and weight.requires_grad:
+            main_grad, placeholder = None, hasattr(weight, "grad_added_to_main_grad")
+            if torch.compiler.is_compiling() and torch.is_grad_enabled():
+                main_grad, ticket = _linear.main_grad_of(weight), _linear.TICKET
+                if placeholder:
+                    weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+            overwrite = bool(first or getattr(weight, "overwrite_main_grad", False))
+            fused = main_grad, overwrite, placeholder
+
+        kept = self._cached
+        stale = kept is not None and (first or first is None or kept[0] != key)
+        if stale and not _context.replaying:
+            self._cached = None  # The weight may have moved since.
+        if key is None and fused is None:
+            return torch.nn.functional.linear(inp, weight, bias)
+
+        width = state_width(key) if key else 0
+        state = self._state(width, weight.device) if width else None
+        cached = None if kept is None or stale else kept[1]
+        cache = key is not None and first is not None and cached is None
+        out, codes = _linear.linear(
+            key,
+            inp,
+            weight,
+            bias,
+            state,
+            dtype,
+            self.save_original_input,
+            fused,
+            ticket,
+            cached,
+            cache,
+        )
+        if key and codes and not _context.replaying:
+            self._cached = key, codes
+        return out  # type: ignore[no-any-return]

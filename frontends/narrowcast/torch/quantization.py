@@ -1,0 +1,73 @@
+"""The contexts and capability queries, under Transformer Engine's names."""
+
+import functools
+
+from narrowcast._capabilities import compute_capability, query
+from narrowcast.torch import _context
+from narrowcast.torch._autocast import active_key, autocast, fp8_autocast, get_default_recipe
+from narrowcast.torch._host import capabilities
+from narrowcast_core.plan import Recipe
+
+__all__ = [
+    "FP8GlobalStateManager",
+    "autocast",
+    "check_fp8_block_scaling_support",
+    "check_fp8_support",
+    "check_mxfp8_support",
+    "check_nvfp4_support",
+    "fp8_autocast",
+    "get_default_recipe",
+    "get_device_compute_capability",
+    "is_bf16_available",
+    "is_fp8_available",
+    "is_fp8_block_scaling_available",
+    "is_mxfp8_available",
+    "is_nvfp4_available",
+]
+
+is_bf16_available = query(capabilities, "bf16")
+is_fp8_available = query(capabilities, "current")
+is_fp8_block_scaling_available = query(capabilities, "block")
+is_mxfp8_available = query(capabilities, "mxfp8")
+is_nvfp4_available = query(capabilities, "nvfp4")
+
+check_fp8_support = functools.partial(is_fp8_available, True)
+check_fp8_block_scaling_support = functools.partial(is_fp8_block_scaling_available, True)
+check_mxfp8_support = functools.partial(is_mxfp8_available, True)
+check_nvfp4_support = functools.partial(is_nvfp4_available, True)
+
+
+def get_device_compute_capability() -> tuple[int, int]:
+    """(major, minor) of the current GPU; (0, 0) without one."""
+    return compute_capability(capabilities().arch)
+
+
+class FP8GlobalStateManager:
+    """A view of this thread's `autocast`. Its availability queries give `(bool, reason)`."""
+
+    is_fp8_available = staticmethod(check_fp8_support)
+    is_fp8_block_scaling_available = staticmethod(check_fp8_block_scaling_support)
+    is_mxfp8_available = staticmethod(check_mxfp8_support)
+    is_nvfp4_available = staticmethod(check_nvfp4_support)
+
+    @staticmethod
+    def is_fp8_enabled() -> bool:
+        return active_key() is not None
+
+    @staticmethod
+    def get_fp8_recipe() -> Recipe:
+        return _context.current().recipe or get_default_recipe()
+
+    @staticmethod
+    def get_fp8_group() -> None:
+        """None, since `autocast` takes no group."""
+
+    @staticmethod
+    def with_fp8_parameters() -> bool:
+        """False, since parameters are kept in high precision."""
+        return False
+
+    @staticmethod
+    def reset() -> None:
+        """Leaves any open `autocast`, without moving its scales."""
+        _context.reset()
