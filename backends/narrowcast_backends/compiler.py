@@ -4,7 +4,11 @@ Triton keeps the results on disk (`TRITON_CACHE_DIR`, by default `~/.triton/cach
 each file into place, so any number of processes can share the folder.
 """
 
+import functools
+import hashlib
+import inspect
 import threading
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -13,9 +17,23 @@ from triton.compiler import ASTSource
 
 from narrowcast_backends.program import Kernel
 from narrowcast_backends.target import DeclinedError, Target
+from narrowcast_core import cast, formats
 
 TRITON_LOCK = threading.RLock()
 """The interpreter patches Triton's language while it runs, so it excludes the compiler too."""
+
+
+@functools.cache
+def _core_digest() -> str:
+    sources = (Path(inspect.getfile(module)).read_bytes() for module in (cast, formats))
+    return hashlib.sha256(b"".join(sources)).hexdigest()
+
+
+class _Source(ASTSource):  # type: ignore[misc]
+    """Kernels read properties of Casts and formats, whose code Triton's cache key would miss."""
+
+    def hash(self) -> str:
+        return f"{super().hash()}-{_core_digest()}"
 
 
 def compile_kernel(kernel: Kernel, target: Target) -> Any:
@@ -31,7 +49,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> Any:
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
     with TRITON_LOCK:
         compiled = triton.compile(
-            ASTSource(kernel.function, signature, constants, hints), gpu, options
+            _Source(kernel.function, signature, constants, hints), gpu, options
         )
     meta = compiled.metadata
     if getattr(meta, "global_scratch_size", 0) or meta.profile_scratch_size:

@@ -45,6 +45,10 @@ class FallbackWarning(RuntimeWarning):
     """A call on a GPU is running on the slow reference backend."""
 
 
+def vendor_of(arch: str) -> str:
+    return "cuda" if arch.startswith("sm") else "rocm"
+
+
 def parse_version(text: str) -> Version:
     return tuple(map(int, re.findall(r"\d+", text)[:3]))
 
@@ -123,10 +127,11 @@ class Dispatcher:
     def capabilities(self, device: Device) -> Capabilities:
         if self.arch or device.kind != "gpu":
             return Capabilities(self.arch or CPU)
-        return Capabilities(device.arch, self.versions, self._obstacle(device))
+        return Capabilities(device.arch, self.versions, self.obstacle(device))
 
-    def _obstacle(self, device: Device) -> str:
-        vendor = "cuda" if device.arch.startswith("sm") else "rocm"
+    def obstacle(self, device: Device) -> str:
+        """Why no backend serves this GPU; empty if one does."""
+        vendor = vendor_of(device.arch)
         if self.interpreted:
             return f"the {self.name} backend is interpreting {self.arch}, on the CPU"
         return (
@@ -139,7 +144,7 @@ class Dispatcher:
         """Whether calls on `device` go to kernels."""
         if self.interpreted:
             return device.kind == "cpu"
-        return device.kind == "gpu" and not self._obstacle(device)
+        return device.kind == "gpu" and not self.obstacle(device)
 
     def route(self, op: Op, specs: Specs, device: Device) -> Route:
         """Checks the operands, and picks how to run the op. Callers cache the answer."""
@@ -154,7 +159,7 @@ class Dispatcher:
             except Exception as error:
                 self._warn(type(op).__name__, f"the {self.name} backend failed: {error!r}")
         elif device.kind == "gpu" and self.requested != "reference":
-            self._warn("Everything", self._obstacle(device))
+            self._warn("Everything", self.obstacle(device))
         return reference.route(op)
 
     def _warn(self, what: str, reason: str) -> None:

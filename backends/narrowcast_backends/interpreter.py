@@ -67,10 +67,28 @@ class Interpreter(Runtime):
             return functools.partial(_interpret, step)
 
         def call(stream: int, *addresses: int) -> None:
-            with np.errstate(all="ignore"):
+            with _ieee():
                 cast(Modelled, step).model(view, *addresses)
 
         return call
+
+
+@contextlib.contextmanager
+def _ieee() -> Iterator[None]:
+    """Keeps subnormals, as a GPU does: XLA's CPU threads are set to flush them to zero."""
+    libm, saved = _libm(), ctypes.create_string_buffer(64)
+    libm.fegetenv(saved)
+    libm.fesetenv(ctypes.c_void_p(-1))  # FE_DFL_ENV
+    try:
+        with np.errstate(all="ignore"):
+            yield
+    finally:
+        libm.fesetenv(saved)
+
+
+@functools.cache
+def _libm() -> ctypes.CDLL:
+    return ctypes.CDLL("libm.so.6")
 
 
 class _Pointer(NamedTuple):
@@ -89,7 +107,7 @@ def _interpret(launch: Launch, stream: int, *addresses: int) -> None:
         name: _Pointer(value, kind).tensor() if kind[0] == "*" else value
         for (name, kind), value in values
     }
-    with TRITON_LOCK, _like_a_gpu(), np.errstate(all="ignore"), warnings.catch_warnings():
+    with TRITON_LOCK, _like_a_gpu(), _ieee(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
         executor = interpreter.GridExecutor(
             _rewritten(kernel.function.fn), kernel.function.arg_names, (launch.programs,)

@@ -22,6 +22,8 @@ class Architecture(NamedTuple):
     needs: Mapping[str, Version] = {}
     """The oldest libraries with which we reach those units."""
     bf16: bool = True
+    mixes: bool = True
+    """Whether Triton multiplies E5M2 by E4M3 on it. If not, only the BLAS can, tensor by tensor."""
 
 
 _OCP, _FNUZ = ("e4m3", "e5m2"), ("e4m3fnuz", "e5m2fnuz")
@@ -52,8 +54,8 @@ ARCHITECTURES = {
     "gfx942": _amd(_FNUZ, 6, 2),
     "gfx950": _amd(_OCP, 7, 0),
     "gfx1100": Architecture(),
-    "gfx1200": _amd(_OCP, 6, 4),
-    "gfx1201": _amd(_OCP, 6, 4),
+    "gfx1200": _amd(_OCP, 6, 4)._replace(mixes=False),
+    "gfx1201": _amd(_OCP, 6, 4)._replace(mixes=False),
 }
 NATIVE_SUMMED_BLOCKS = 0, 32, 64, 128
 """An FP8 matrix instruction sums at least 32 products, and a tile at most 128."""
@@ -72,7 +74,12 @@ def dotted(version: Version) -> str:
 
 def emulation_reason(arch: str, product: Product) -> str | None:
     """Why this product does not run on the FP8 matrix units of a known architecture."""
-    return _cast_reason(arch, product.lhs) or _cast_reason(arch, product.rhs)
+    lhs, rhs = product.lhs, product.rhs
+    if reason := _cast_reason(arch, lhs) or _cast_reason(arch, rhs):
+        return reason
+    if lhs.format != rhs.format and not ARCHITECTURES[arch].mixes and any(lhs.block + rhs.block):
+        return f"on {arch}, E5M2 times E4M3 is native only with one scale a tensor"
+    return None
 
 
 def _cast_reason(arch: str, cast: Cast) -> str | None:

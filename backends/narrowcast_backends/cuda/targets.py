@@ -17,7 +17,8 @@ _SMALL = Tiles(
     matmul_fast=Tile(128, 64, 8, 3),
     matmul_emulated=Tile(128, 64, 8, 2),
 )
-_LARGE = replace(_SMALL, matmul=Tile(128, 128, 8, 3), matmul_fast=Tile(128, 256, 8, 3))
+_LARGE = replace(_SMALL, matmul=Tile(128, 128, 8, 3), matmul_fast=Tile(128, 128, 8, 3))
+_HOPPER = replace(_LARGE, matmul_fast=Tile(128, 256, 8, 3))
 
 # Before sm90, Triton reaches FP8 through fp16, and so rounds twice.
 _OCP = "e4m3", "e5m2"
@@ -30,7 +31,7 @@ TARGETS = {
         Target("sm86", 32, 99 * _KIB, _SMALL),
         Target("sm87", 32, 163 * _KIB, _SMALL),
         Target("sm89", 32, 99 * _KIB, _SMALL),
-        Target("sm90", 32, 227 * _KIB, _LARGE, _OCP),
+        Target("sm90", 32, 227 * _KIB, _HOPPER, _OCP),
         Target("sm100", 32, 227 * _KIB, _LARGE, _OCP),
         Target("sm103", 32, 227 * _KIB, _LARGE, _OCP),
         Target("sm110", 32, 227 * _KIB, _LARGE, _OCP),

@@ -17,13 +17,14 @@ def load_values(
     COLS: tl.constexpr, CAST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Decoded, unscaled elements. `stride` is the bytes in a row of codes."""
-    PER_BYTE: tl.constexpr = 8 // CAST.element.bits
+    E: tl.constexpr = CAST.element
+    PER_BYTE: tl.constexpr = 8 // E.bits
     c = left // PER_BYTE + tl.arange(0, COLS // PER_BYTE)
     pointers, inside = tiles.address(codes, r, c, rows, stride)
     code = tl.load(pointers, inside, 0)
     if CAST.packed:
         code = elements.unpack(code)
-    return elements.decode(code, CAST.element)
+    return elements.decode(code, E)
 
 
 @triton.jit
@@ -46,6 +47,7 @@ def dequantize_kernel(
     codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor,
     rows: tl.tensor, stride: tl.tensor, CAST: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
+    HADAMARD: tl.constexpr = CAST.hadamard
     width = stride * (8 // CAST.element.bits)
     top, left = tiles.corner(tl.program_id(0), width, ROWS, COLS)
     r = top + tl.arange(0, ROWS)
@@ -55,7 +57,7 @@ def dequantize_kernel(
     if tensor_scale is not None:
         v *= tl.load(tensor_scale)
     pointers, inside = tiles.address(out, r, left + tl.arange(0, COLS), rows, width)
-    tl.store(pointers, hadamard.unrotate(v, CAST.hadamard).to(out.dtype.element_ty), inside)
+    tl.store(pointers, hadamard.unrotate(v, HADAMARD).to(out.dtype.element_ty), inside)
 
 
 def lower(op: Dequantize, specs: Specs, target: Target) -> Program:

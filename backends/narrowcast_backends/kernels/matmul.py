@@ -13,10 +13,11 @@ import triton.language as tl
 from narrowcast_backends.kernels import dequantize, elements, scales, tiles
 from narrowcast_backends.program import Program, Width
 from narrowcast_backends.target import DeclinedError, Target
-from narrowcast_core.capabilities import emulation_reason
+from narrowcast_core.capabilities import ARCHITECTURES, emulation_reason
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Spec, Specs
 from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.plan import Product
 
 _GROUP = tl.constexpr(8)  # Rows of tiles that run together, and so share operands in the L2 cache.
 
@@ -47,9 +48,10 @@ def _operand(
         pointers, inside = tiles.address(typed, r, start + tl.arange(0, DEPTH), rows, stride)
         tile = tl.load(pointers, inside, 0.0)
     else:
-        v = dequantize.load_values(codes, r, start, rows, stride, DEPTH, SIDE.cast)
-        if SIDE.cast.byte_scales:
-            v = dequantize.apply_scales(v, scale, r, start, rows, stride, SIDE.cast)
+        CAST: tl.constexpr = SIDE.cast
+        v = dequantize.load_values(codes, r, start, rows, stride, DEPTH, CAST)
+        if CAST.byte_scales:
+            v = dequantize.apply_scales(v, scale, r, start, rows, stride, CAST)
         tile = v.to(tl.bfloat16)
     return tile
 
@@ -61,8 +63,9 @@ def _row_scales(
     start: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
-    CAST: tl.constexpr,
+    SIDE: tl.constexpr,
 ) -> tl.tensor:
+    CAST: tl.constexpr = SIDE.cast
     i, j = scales.block_of(r, CAST.block[0]), scales.block_of(start, CAST.block[1])
     pointers, exists = scales.address(scale, i, j, rows, stride * (8 // CAST.element.bits), CAST)
     return tl.load(pointers, exists, 0.0)
@@ -90,9 +93,9 @@ def matmul_kernel(
         if A.scaled_each_step or B.scaled_each_step:
             part = tl.dot(lhs, rhs)
             if A.scaled_each_step:
-                part *= _row_scales(a_scale, r, start, m, a_stride, A.cast)[:, None]
+                part *= _row_scales(a_scale, r, start, m, a_stride, A)[:, None]
             if B.scaled_each_step:
-                y = tl.fma(part, _row_scales(b_scale, c, start, n, b_stride, B.cast)[None, :], y)
+                y = tl.fma(part, _row_scales(b_scale, c, start, n, b_stride, B)[None, :], y)
             else:
                 y += part
         else:
@@ -100,9 +103,9 @@ def matmul_kernel(
 
     origin = tl.zeros([], tl.int32)
     if A.scaled_last:
-        y *= _row_scales(a_scale, r, origin, m, a_stride, A.cast)[:, None]
+        y *= _row_scales(a_scale, r, origin, m, a_stride, A)[:, None]
     if B.scaled_last:
-        y *= _row_scales(b_scale, c, origin, n, b_stride, B.cast)[None, :]
+        y *= _row_scales(b_scale, c, origin, n, b_stride, B)[None, :]
     if a_tensor_scale is not None:
         y *= tl.load(a_tensor_scale)
     if b_tensor_scale is not None:
@@ -115,8 +118,14 @@ def matmul_kernel(
     tl.store(pointers, y.to(out.dtype.element_ty), inside)
 
 
+def is_native(product: Product, arch: str) -> bool:
+    """Whether this kernel can use the FP8 matrix units."""
+    takes_formats = product.lhs.format == product.rhs.format or ARCHITECTURES[arch].mixes
+    return takes_formats and emulation_reason(arch, product) is None
+
+
 def lower(op: Matmul, specs: Specs, target: Target) -> Program:
-    native = emulation_reason(target.arch, op.product) is None
+    native = is_native(op.product, target.arch)
     a, b = (
         Side(cast, elements.triton_type(cast.format) if native else None)
         for cast in (op.product.lhs, op.product.rhs)

@@ -38,10 +38,12 @@ def _encode(
 ) -> tl.tuple:  # fmt: skip
     """A tile's codes, its scales as a matrix, and the tensor scale."""
     CAST: tl.constexpr = COPY.cast
+    E: tl.constexpr = CAST.element
+    HADAMARD: tl.constexpr = CAST.hadamard
     ROWS: tl.constexpr = v.shape[0]
     COLS: tl.constexpr = v.shape[1]
     r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
-    v = hadamard.rotate(v, CAST.hadamard)
+    v = hadamard.rotate(v, HADAMARD)
     whole, tensor_s = tl.zeros([], tl.float32), tl.full([], 1.0, tl.float32)
     if CAST.scale == "nvfp4" or (CAST.block[0] + CAST.block[1] == 0 and not CAST.delayed):
         each = tl.arange(0, _PARTIALS)
@@ -51,32 +53,30 @@ def _encode(
 
     if CAST.block[0] + CAST.block[1] == 0:
         if CAST.delayed:
-            s = scales.current_multiplier(row, CAST.element.max)
+            s = scales.current_multiplier(row, E.max)
             scale = scales.divide(1.0, s)
         else:
             s, scale = scales.from_amax(whole, tensor_s, CAST, COPY.limit)
-        v, scale = elements.saturate(v, s, CAST.element), tl.full([1, 1], scale, tl.float32)
+        v, scale = elements.saturate(v, s, E), tl.full([1, 1], scale, tl.float32)
     elif CAST.block[0] + CAST.block[1] == 1:
         if CAST.block[0] == 1:
             line = tl.load(found + r, r < rows, 0.0)[:, None]
         else:
             line = tl.load(found + c, c < width, 0.0)[None, :]
         s, scale = scales.from_amax(line, tensor_s, CAST, COPY.limit)
-        v = elements.saturate(v, s, CAST.element)
+        v = elements.saturate(v, s, E)
     else:
         HIGH: tl.constexpr = CAST.block[0]
         WIDE: tl.constexpr = CAST.block[1]
         blocks = tl.reshape(v, [ROWS // HIGH, HIGH, COLS // WIDE, WIDE])
         best = tl.max(tl.max(amax.magnitude(blocks, CAST.packed), 3), 1)
         s, scale = scales.from_amax(best, tensor_s, CAST, COPY.limit)
-        v = tl.reshape(elements.saturate(blocks, s[:, None, :, None], CAST.element), [ROWS, COLS])
+        v = tl.reshape(elements.saturate(blocks, s[:, None, :, None], E), [ROWS, COLS])
 
     if CAST.stochastic:
-        code = elements.encode(
-            v, noise.uniform(key, r, c, COPY.slot, COPY.number), CAST.element, None
-        )
+        code = elements.encode(v, noise.uniform(key, r, c, COPY.slot, COPY.number), E, None)
     else:
-        code = elements.encode(v, None, CAST.element, COPY.native)
+        code = elements.encode(v, None, E, COPY.native)
     return code, scale, scales.divide(1.0, tensor_s)
 
 
@@ -84,9 +84,10 @@ def _encode(
 def _store(
     code: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor,
     to_codes: tl.tensor, to_scales: tl.tensor, to_tensor_scale: tl.tensor,
-    top: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor, CAST: tl.constexpr,
+    top: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor, COPY: tl.constexpr,
 ) -> None:  # fmt: skip
     """`stride` is the bytes in a row of codes."""
+    CAST: tl.constexpr = COPY.cast
     PER_BYTE: tl.constexpr = 8 // CAST.element.bits
     if CAST.packed:
         code = elements.pack(code)
@@ -130,7 +131,7 @@ def quantize_kernel(
             partials,
             FIRST,
         )
-        _store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST.cast)
+        _store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST)
     if SECOND is not None:
         if MIRRORED:
             code_t, block_t, whole_t = tl.trans(code), tl.trans(block), whole
@@ -158,7 +159,7 @@ def quantize_kernel(
             top,
             cols,
             stride_t,
-            SECOND.cast,
+            SECOND,
         )
     if state is not None:
         seen = tl.max(tl.where(tl.abs(v) < float("inf"), tl.abs(v), 0.0))

@@ -45,11 +45,12 @@ def from_amax(
     """The multiplier and the stored scale. An amax of NaN, from a block of nothing else, is 0."""
     amax = tl.maximum(amax, tl.full([], CAST.epsilon, tl.float32))
     if CAST.scale == "nvfp4":
-        size = tl.minimum(amax * (tensor_s * (1 / CAST.element.max)), CAST.scale_element.max)
-        byte = elements.round_size(size, None, CAST.scale_element)
-        inverse = divide(1.0, elements.decode(byte, CAST.scale_element) * divide(1.0, tensor_s))
+        SCALE: tl.constexpr = CAST.scale_element
+        size = tl.minimum(amax * (tensor_s * (1 / CAST.element.max)), SCALE.max)
+        byte = elements.round_size(size, None, SCALE)
+        inverse = divide(1.0, elements.decode(byte, SCALE) * divide(1.0, tensor_s))
         s = tl.minimum(inverse, FP32_MAX)
-        scale = tl.where(amax < float("inf"), byte, CAST.scale_element.nan_code).to(tl.uint8)
+        scale = tl.where(amax < float("inf"), byte, SCALE.nan_code).to(tl.uint8)
     elif CAST.byte_scales:
         if CAST.scale == "mx_round_up":
             bits = as_bits(amax * (1 / CAST.element.max))
@@ -74,7 +75,8 @@ def from_amax(
 @triton.jit
 def decode(scale: tl.tensor, CAST: tl.constexpr) -> tl.tensor:
     if CAST.scale == "nvfp4":
-        value = elements.decode(scale, CAST.scale_element)
+        SCALE: tl.constexpr = CAST.scale_element
+        value = elements.decode(scale, SCALE)
     elif CAST.byte_scales:
         byte = scale.to(tl.int32)
         value = tl.where(byte == 0xFF, float("nan"), as_float(tl.maximum(byte << 23, 0x400000)))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from narrowcast.jax import _ffi, _partition
+from narrowcast.jax import _divide, _ffi, _partition
 from narrowcast_backends import dispatch, reference
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.capabilities import Capabilities, canonical_arch
@@ -20,14 +20,13 @@ from narrowcast_core.quantized import Quantized
 _LAST_AXES = ((1,), (1,)), ((), ())
 
 
-def device_of(*arrays: Array) -> Device:
-    """Where these arrays live. While tracing that is unknown, so it is the default device."""
-    concrete = (
-        x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
-    )
-    device = next((next(iter(x.devices())) for x in concrete), jax.config.jax_default_device)
-    if device is None or isinstance(device, str):
-        device = jax.local_devices(backend=device)[0]
+def default_device() -> Any:
+    device = jax.config.jax_default_device
+    named = device is None or isinstance(device, str)
+    return jax.local_devices(backend=device)[0] if named else device
+
+
+def describe(device: Any) -> Device:
     if device.platform not in ("gpu", "cuda", "rocm"):
         return Device(device.platform)
     arch = str(device.compute_capability)  # "9.0", or "gfx942".
@@ -35,8 +34,17 @@ def device_of(*arrays: Array) -> Device:
     return Device("gpu", device.local_hardware_id or 0, canonical_arch(arch))
 
 
-def capabilities(*arrays: Array) -> Capabilities:
-    return dispatch.current().capabilities(device_of(*arrays))
+def device_of(*arrays: Array) -> Device:
+    """Where these arrays live. While tracing that is unknown, so it is the default device."""
+    real = (x for x in arrays if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer))
+    first = next(real, None)
+    return describe(
+        default_device() if first is None else next(iter(first.sharding.addressable_devices))
+    )
+
+
+def capabilities() -> Capabilities:
+    return dispatch.current().capabilities(device_of())
 
 
 class _Arithmetic:
@@ -78,7 +86,9 @@ class _Arithmetic:
         return table.at[index.astype(jnp.int32)].get(mode="promise_in_bounds")
 
     def divide(self, a: Array | float, b: Array) -> Array:
-        return lax.div(*lax.optimization_barrier((jnp.zeros_like(b) + a, b)))
+        a, b = lax.optimization_barrier((jnp.zeros_like(b) + a, b))
+        quotient = lax.div(a, b)
+        return quotient if jax.default_backend() == "cpu" else _divide.corrected(a, b, quotient)
 
     def settle(self, x: Array) -> Array:
         return lax.optimization_barrier(x)

@@ -1,0 +1,225 @@
+"""Compiles every kernel for GPUs that need not be present, and reads the assembly.
+
+    python build/compile_kernels.py [--all] [--verbose] [ARCH ...]
+
+Each architecture gets its own process and cache, because Triton 3.6 keeps the FP8 conversions of
+the first one that a process compiles for.
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import triton
+
+from narrowcast_backends.backend import lower
+from narrowcast_backends.compiler import compile_kernel
+from narrowcast_backends.cuda.targets import TARGETS as NVIDIA
+from narrowcast_backends.kernels.matmul import is_native
+from narrowcast_backends.program import Kernel, Launch
+from narrowcast_backends.rocm.targets import TARGETS as AMD
+from narrowcast_backends.target import Target
+from narrowcast_core.capabilities import Capabilities
+from narrowcast_core.host import Spec, Specs
+from narrowcast_core.numerics.delayed import History
+from narrowcast_core.ops.dequantize import Dequantize
+from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.ops.op import Op
+from narrowcast_core.ops.quantize import KEY, Quantize
+from narrowcast_core.ops.update_scales import UpdateScales
+from narrowcast_core.recipes import RECIPES
+
+TARGETS = NVIDIA | AMD
+USUAL = "sm80", "sm89", "sm90", "sm100", "sm120", "gfx90a", "gfx942", "gfx950", "gfx1201"
+SIZE, STATE = 4096, Spec((3, 1026), "float32")
+MAX_STACK = 8
+"""Bytes. With registers to spare, ptxas may still park one pair around its division routine."""
+
+# What must show in the assembly. AMD's compiler silently emulates a type that the chip lacks.
+_CONVERSION = {
+    "sm": {"e4m3": r"cvt\.rn\.satfinite\.e4m3x2\.f32", "e5m2": r"cvt\.rn\.satfinite\.e5m2x2\.f32"},
+    "gfx": {
+        "e4m3": "v_cvt_scalef32_pk_fp8_f32",
+        "e5m2": "v_cvt_scalef32_pk_bf8_f32",
+        "e4m3fnuz": "v_cvt_pk_fp8_f32",
+        "e5m2fnuz": "v_cvt_pk_bf8_f32",
+    },
+}
+_FP8_PRODUCT = {
+    "sm90": r"wgmma\.mma_async\S*\.f32\.{lhs}\.{rhs}",
+    "sm10": r"tcgen05\.mma\S*kind::f8f6f4",
+    "sm11": r"tcgen05\.mma\S*kind::f8f6f4|mma\.sync\S*\.{lhs}\.{rhs}",
+    "sm": r"mma\.sync\S*\.{lhs}\.{rhs}",
+    "gfx942": r"v_mfma_f32_\w+_({lhs}_{rhs}|{rhs}_{lhs})",
+    "gfx950": r"v_mfma_(scale_)?f32_\w+_f8f6f4",
+    "gfx": r"v_wmma_f32_\w+_({lhs}_{rhs}|{rhs}_{lhs})",
+}
+_BF16_PRODUCT = {"sm": r"mma\S*(\.bf16|kind::f16)", "gfx": r"v_(mfma|wmma)_f32_\w*bf16"}
+_WIDE_LOAD = {"sm": r"ld\.global\.v4\.b32", "gfx": r"_load_(dwordx4|b128)"}
+_WIDE_STORE = {"sm": r"st\.global\.v4\.b32", "gfx": r"_store_(dwordx4|b128)"}
+_DIVISION = {"sm": r"div\.rn\.f32", "gfx": "v_div_fixup_f32"}
+# Flushed subnormals, approximate division, and a detour through fp16.
+_BANNED = {
+    "sm": r"\.ftz|div\.(full|approx)|cvt\.r.\.f16\.f32",
+    "gfx": r"denorm_mode_32 [012]|v_cvt_f16_f32",
+}
+
+
+def _for(table: dict[str, Any], arch: str) -> Any:
+    return next(value for prefix, value in table.items() if arch.startswith(prefix))
+
+
+def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
+    """Each recipe's ops. The usual ones reach every branch of every kernel between them."""
+    usual = {
+        "delayed": ("g", "fprop"),
+        "current": ("x", "dgrad"),
+        "row": ("x",),
+        "block": ("x", "w", "fprop", "dequantize"),
+        "mxfp8": ("x",),
+        "mxfp4": ("w", "fprop"),
+        "nvfp4": ("w", "g", "wgrad", "dequantize"),
+    }
+    matrix = Spec((SIZE, SIZE), "bfloat16")
+    for name, recipe in RECIPES.items():
+        plan = Capabilities(arch).resolve(recipe, emulate=True)
+        fprop, dgrad, wgrad = plan.products()
+        ops: dict[str, tuple[Op, Specs]] = {}
+        pairs = (fprop.lhs, wgrad.rhs), (fprop.rhs, dgrad.rhs), (dgrad.lhs, wgrad.lhs)
+        for slot, (tensor, pair) in enumerate(zip("xwg", pairs, strict=True)):
+            ops[tensor] = Quantize(*pair, slot), (matrix, STATE, KEY, None, None)
+        for role, product in ("fprop", fprop), ("dgrad", dgrad), ("wgrad", wgrad):
+            sides = *product.lhs.stored(SIZE, SIZE), *product.rhs.stored(SIZE, SIZE)
+            bias = Spec((SIZE,), "bfloat16") if role == "fprop" else None
+            into = Spec((SIZE, SIZE), "float32") if role == "wgrad" else None
+            ops[role] = Matmul(product, into.dtype if into else "bfloat16"), (*sides, bias, into)
+        ops["dequantize"] = Dequantize(wgrad.rhs, "bfloat16"), wgrad.rhs.stored(SIZE, SIZE)
+        for role in ops if everything else usual[name]:
+            yield f"{name} {role}", *ops[role]
+    yield "update", UpdateScales(History(), (448.0, 448.0, 0.0)), (STATE, STATE)
+
+
+def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
+    arch = target.arch
+    if isinstance(op, Matmul):
+        if not is_native(op.product, arch):
+            return [_for(_BF16_PRODUCT, arch)]
+        names = {"e4m3": "fp8", "e5m2": "bf8"} if arch in AMD else {}
+        lhs, rhs = (names.get(c.format[:4], c.format) for c in (op.product.lhs, op.product.rhs))
+        return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
+    if kernel == "amax_kernel":
+        return [_for(_WIDE_LOAD, arch)]
+    if kernel == "dequantize_kernel":
+        return [_for(_WIDE_STORE, arch)]
+    if kernel != "quantize_kernel" or not isinstance(op, Quantize):
+        return []
+    cast = op.casts[0]
+    patterns = [_for(_WIDE_LOAD, arch)]
+    patterns += [] if cast.packed else [_for(_WIDE_STORE, arch)]
+    patterns += [] if cast.byte_scales else [_for(_DIVISION, arch)]
+    return patterns + (
+        [_for(_CONVERSION, arch)[cast.format]] if cast.format in target.converts else []
+    )
+
+
+def _nvidia_facts(compiled: Any) -> tuple[list[int], int, int]:
+    """The sizes of the kernel's parameters, its registers, and its bytes of spills."""
+    header = compiled.asm["ptx"].split(".entry")[1].split(")")[0]
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", usage)[0])
+    return (
+        [int(bits) // 8 for bits in re.findall(r"\.param \.[ubs](\d+)", header)],
+        registers,
+        stack,
+    )
+
+
+def _amd_facts(compiled: Any) -> tuple[list[int], int, int]:
+    text = compiled.asm["amdgcn"]
+    arguments = re.findall(r"\.size:\s+(\d+)\s+\.value_kind:\s+(\w+)", text)
+    registers, spills = (
+        int(re.findall(rf"\.{key}:\s+(\d+)", text)[0])
+        for key in ("vgpr_count", "private_segment_fixed_size")
+    )
+    return (
+        [int(size) for size, kind in arguments if not kind.startswith("hidden")],
+        registers,
+        spills,
+    )
+
+
+def _faults(op: Op, launch: Launch, target: Target) -> tuple[list[str], str]:
+    compiled, nvidia = compile_kernel(launch.kernel, target), target.arch in NVIDIA
+    text = compiled.asm["ptx" if nvidia else "amdgcn"]
+    wanted = _wanted(op, compiled.metadata.name, target)
+    faults = [f"lacks {pattern}" for pattern in wanted if not re.search(pattern, text)]
+    if banned := re.search(_for(_BANNED, target.arch), text):
+        faults.append(f"holds {banned[0]}")
+    reads = len(re.findall(r"tt\.load .*ptr<bf16>", compiled.asm["ttgir"]))
+    if isinstance(op, Quantize) and reads > 1:
+        faults.append(f"reads its input {reads} times")
+    sizes, registers, spills = (_nvidia_facts if nvidia else _amd_facts)(compiled)
+    # What the launcher passes: addresses, sizes, and Triton's two scratch pointers.
+    if sizes != [8] * len(launch.buffers) + [4] * len(launch.sizes) + [8, 8]:
+        faults.append(f"takes arguments of {sizes} bytes")
+    if spills > MAX_STACK:
+        faults.append(f"spills {spills} bytes")
+    return faults, f"{registers} registers, {compiled.metadata.shared} bytes shared"
+
+
+def _check(arch: str, everything: bool, verbose: bool) -> bool:
+    seen: set[Kernel] = set()
+    good, start = True, time.perf_counter()
+    for label, op, specs in _cases(arch, everything):
+        for launch in lower(op, specs, TARGETS[arch]).steps:
+            if isinstance(launch, Launch) and launch.kernel not in seen:
+                seen.add(launch.kernel)
+                faults, usage = _faults(op, launch, TARGETS[arch])
+                good &= not faults
+                if faults or verbose:
+                    name = launch.kernel.function.__name__
+                    print(f"{arch} {label} {name}: {usage}", *faults, sep="; ", flush=True)
+    seconds = time.perf_counter() - start
+    print(
+        f"{arch}, Triton {triton.__version__}: {len(seen)} kernels {'ok' if good else 'FAILED'} in {seconds:.0f} s"
+    )
+    return good
+
+
+def _in_own_process(arch: str, flags: list[str]) -> bool:
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, __file__, "--here", *flags, arch]
+        return not subprocess.run(command, env=os.environ | {"TRITON_CACHE_DIR": cache}).returncode
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description="Cross-compiles the kernels.")
+    parser.add_argument("archs", nargs="*", metavar="ARCH", help=f"any of {', '.join(TARGETS)}")
+    parser.add_argument("--all", action="store_true", help="every op of every recipe")
+    parser.add_argument("--verbose", action="store_true", help="print each kernel's resources")
+    parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.archs) - set(TARGETS):
+        parser.error(f"unknown architectures: {', '.join(sorted(unknown))}")
+    if options.here:
+        return not _check(options.archs[0], options.all, options.verbose)
+    flags = ["--all"] * options.all + ["--verbose"] * options.verbose
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return not all(
+            list(pool.map(lambda arch: _in_own_process(arch, flags), options.archs or USUAL))
+        )
+
+
+if __name__ == "__main__":
+    sys.exit(main())

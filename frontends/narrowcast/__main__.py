@@ -1,0 +1,5 @@
+import sys
+
+from narrowcast.cli import main
+
+sys.exit(main())

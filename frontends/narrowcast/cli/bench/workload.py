@@ -1,0 +1,78 @@
+"""What a benchmark is, and how its variants are timed against each other."""
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from narrowcast_core.cast import Cast
+
+ROUNDS = 7
+_BURST_SECONDS = 0.1
+
+LINEAR_ON_GPU = (16384, 4096, 14336), (16384, 4096, 4096), (4096, 4096, 4096), (128, 128, 128)
+"""Rows, inputs and outputs. The last is so small that it measures the host."""
+LINEAR_ON_CPU = ((1024, 1024, 1024),)
+LINEAR_INTERPRETED = ((32, 32, 32),)
+QUANTIZE_SHAPE = 16384, 14336
+QUANTIZERS = {
+    "delayed": Cast("e4m3", scale="delayed"),
+    "current": Cast("e4m3"),
+    "1x128": Cast("e4m3", (1, 128), "pow2"),
+    "128x128": Cast("e4m3", (128, 128), "pow2"),
+}
+
+
+class Variant(NamedTuple):
+    step: Callable[[], Any]
+    facts: dict[str, Any]
+
+
+class Workload(NamedTuple):
+    name: str
+    variants: dict[str, Callable[[], Variant]]
+    """Built only when their turn comes. The first is the baseline."""
+    wait: Callable[[Any], Any]
+    """Returns once the device has finished the step that gave this result."""
+    moved: int = 0
+    """The bytes that a step must read and write, where bandwidth is the measure."""
+    peers: tuple[str, ...] = ()
+    """Other projects' variants. One that fails is reported, and does not stop the rest."""
+
+
+def _burst(workload: Workload, step: Callable[[], Any], calls: int) -> float:
+    start = time.perf_counter()
+    for _ in range(calls):
+        result = step()
+    workload.wait(result)
+    return (time.perf_counter() - start) / calls
+
+
+def race(workload: Workload) -> dict[str, dict[str, Any]]:
+    """Median wall time a step. The variants take turns, and so share any drift of the clocks."""
+    results: dict[str, dict[str, Any]] = {}
+    bursts = {}
+    for name, build in workload.variants.items():
+        try:
+            step, facts = build()
+            first = _burst(workload, step, 1)
+            bursts[name] = step, max(1, round(_BURST_SECONDS / _burst(workload, step, 3)))
+            results[name] = facts | {"first_call_seconds": first}
+        except Exception as error:
+            if name not in workload.peers:
+                raise
+            results[name] = {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+    rounds = [
+        {name: _burst(workload, *burst) for name, burst in bursts.items()} for _ in range(ROUNDS)
+    ]
+    seconds = {name: statistics.median(times[name] for times in rounds) for name in bursts}
+    baseline = next(iter(seconds.values()))
+    for name, each in seconds.items():
+        results[name] |= {"microseconds": each * 1e6, "speedup": baseline / each}
+        if workload.moved:
+            results[name]["terabytes_per_second"] = workload.moved / each / 1e12
+    return results
+
+
+def linear_name(shape: tuple[int, int, int]) -> str:
+    return "linear " + " x ".join(map(str, shape))

@@ -1,0 +1,228 @@
+"""Every op, on awkward inputs, against the reference backend. The test suite runs these too."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from narrowcast_backends import dispatch
+from narrowcast_core.capabilities import Capabilities
+from narrowcast_core.cast import Cast
+from narrowcast_core.formats import ELEMENTS
+from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.numerics.delayed import AMAX, FITTED, GRAD, MULTIPLIER, History
+from narrowcast_core.ops.amax import Amax
+from narrowcast_core.ops.dequantize import Dequantize
+from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.ops.op import Op
+from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.update_scales import UpdateScales
+from narrowcast_core.plan import Product, Recipe
+from narrowcast_core.recipes import (
+    RECIPES,
+    Float8BlockScaling,
+    MXFP4BlockScaling,
+    NVFP4BlockScaling,
+)
+
+PRODUCT_TOLERANCE = 4e-3
+"""Relative L2: twice the rounding of bfloat16, which also covers Hopper's narrow accumulator."""
+
+_RECIPES = RECIPES | {
+    "block, fp32 scales, 2-D input": Float8BlockScaling(
+        True, x_block_scaling_dim=2, w_block_scaling_dim=1
+    ),
+    "mxfp4, Hadamard": MXFP4BlockScaling(use_hadamard=True),
+}
+_OTHER_CASTS = (
+    *(Cast(name, scale="pow2", amax_epsilon=1e-6) for name in ELEMENTS),
+    Cast("e5m2", (0, 1)),
+    Cast("e2m1", (1, 0)),
+    Cast("e4m3", (64, 16), stochastic=True),
+    Cast("e5m2", (32, 32), "mx_floor"),
+)
+
+
+class Framework(Protocol):
+    HOST: Host
+    UPDATES_IN_PLACE: bool
+
+    def array(self, values: Any, dtype: str) -> Array:
+        """On the CPU."""
+
+    def move(self, x: Array) -> Array:
+        """A copy on the device under test."""
+
+    def numpy(self, x: Array) -> Any:
+        """Floating point as float32; the rest as it is."""
+
+    def train(self, recipe: Recipe, x: Array, w: Array, bias: Array, g: Array) -> Arrays:
+        """The output and the three gradients, in the second of two steps of the public layer."""
+
+
+class Case(NamedTuple):
+    name: str
+    is_product: bool
+    run: Callable[[], str | None]
+    """Says what differs, if anything does."""
+
+
+def difference(got: Any, want: Any, tolerance: float = 0) -> str | None:
+    if got.shape != want.shape:
+        return f"shape {got.shape}, not {want.shape}"
+    nan = np.isnan(want)
+    if wrong := int((np.isnan(got) != nan).sum()):
+        return f"{wrong} of {want.size} values disagree on being NaN"
+    got, want = got[~nan], want[~nan]
+    if not tolerance:
+        wrong = int(((got != want) | (np.signbit(got) != np.signbit(want))).sum())
+        return f"{wrong} of {want.size} values differ" if wrong else None
+    error = np.linalg.norm(got.astype(float) - want) / (np.linalg.norm(want.astype(float)) or 1)
+    return None if error <= tolerance else f"relative error {error:.2g}, over {tolerance:g}"
+
+
+class Suite:
+    """`shapes` are rows, inputs and outputs; the first should be aligned, and the second ragged."""
+
+    def __init__(
+        self, framework: Framework, arch: str, shapes: tuple[tuple[int, int, int], ...]
+    ) -> None:
+        self._framework, self._here, self._shapes = framework, Capabilities(arch), shapes
+        self._reference = dispatch.Dispatcher("reference", arch)
+
+    def _values(self, shape: tuple[int, ...], dtype: str, odd: bool = False) -> Array:
+        """Rows of differing size; if `odd`, with zero rows and columns, an inf and a NaN."""
+        rng = np.random.default_rng(shape)
+        x = rng.standard_normal(shape) * np.exp(rng.standard_normal((*shape[:-1], 1)))
+        if odd:
+            x[2], x[:, 1], x[1, 2], x[-1, -1] = 0, -0.0, math.inf, math.nan
+        return self._framework.array(x.astype(np.float32), dtype)
+
+    def _state(self, width: int = 8) -> Array:
+        state = np.random.default_rng(width).uniform(0.5, 40, (3, width)).astype(np.float32)
+        state[:, FITTED], state[1, AMAX], state[0, MULTIPLIER] = (0, 448, 57344), 0, 300
+        return self._framework.array(state, "float32")
+
+    def _operands(self, op: Quantize, x: Array) -> Arrays:
+        key = self._framework.array(np.array([7, -3, 32, 64], np.int32), "int32")
+        return (
+            x,
+            self._state() if op.delayed_max else None,
+            key if op.stochastic else None,
+            None,
+            None,
+        )
+
+    def _expected(self, op: Op, operands: Arrays) -> Arrays:
+        with dispatch.using(self._reference):
+            return self._framework.HOST.run(op, *operands)
+
+    def _stored(self, cast: Cast, shape: tuple[int, int], odd: bool) -> Arrays:
+        op = Quantize(cast, None)
+        return self._expected(op, self._operands(op, self._values(shape, "float32", odd)))[:3]
+
+    def _compare(self, got: Arrays, want: Arrays, tolerance: float) -> str | None:
+        numpy = self._framework.numpy
+        for i, (a, b) in enumerate(zip(got, want, strict=True)):
+            if (a is None) != (b is None):
+                return f"result {i} is {'missing' if a is None else 'unexpected'}"
+            if a is not None and (fault := difference(numpy(a), numpy(b), tolerance)):
+                return f"result {i}: {fault}"
+        return None
+
+    def _op(self, op: Op, operands: Arrays, tolerance: float = 0) -> str | None:
+        moved = [None if x is None else self._framework.move(x) for x in operands]
+        return self._compare(
+            self._framework.HOST.run(op, *moved), self._expected(op, operands), tolerance
+        )
+
+    def _quantize(self, op: Quantize, shape: tuple[int, int], dtype: str, odd: bool) -> str | None:
+        x = self._values(shape, dtype, odd)
+        first = Amax(op.rows, op.cols)
+        return (any(first.blocks) and self._op(first, (x,))) or self._op(op, self._operands(op, x))
+
+    def _dequantize(self, cast: Cast, shape: tuple[int, int], dtype: str, odd: bool) -> str | None:
+        return self._op(Dequantize(cast, dtype), self._stored(cast, shape, odd))
+
+    def _matmul(
+        self, product: Product, shape: tuple[int, int, int], dtype: str, extra: str
+    ) -> str | None:
+        m, k, n = shape
+        odd = extra == "NaN" and product.lhs.block[0] == 1  # An inf spoils all under its scale.
+        sides = *self._stored(product.lhs, (m, k), odd), *self._stored(product.rhs, (n, k), False)
+        bias = self._values((n,), dtype) if extra == "bias" else None
+        into = self._values((m, n), dtype) if extra == "sum" else None
+        return self._op(Matmul(product, dtype), (*sides, bias, into), PRODUCT_TOLERANCE)
+
+    def _update(self, rule: History) -> str | None:
+        states = tuple(self._state(1500) * (i + 1) for i in range(3))
+        return self._op(UpdateScales(rule, (448.0, 448.0, 448.0)), states)
+
+    def _layer(self, recipe: Recipe, shape: tuple[int, int, int]) -> str | None:
+        m, k, n = shape
+        operands = [self._values(size, "bfloat16") for size in ((m, k), (n, k), (n,), (m, n))]
+        got = self._framework.train(recipe, *map(self._framework.move, operands))
+        with dispatch.using(self._reference):
+            return self._compare(got, self._framework.train(recipe, *operands), PRODUCT_TOLERANCE)
+
+    def __iter__(self) -> Iterator[Case]:
+        def case(name: str, method: Callable[..., str | None], *arguments: Any) -> Case:
+            is_product = method in (self._matmul, self._layer)
+            return Case(name, is_product, functools.partial(method, *arguments))
+
+        quantizers = {
+            f"{cast.format} {cast.block} {cast.scale}": Quantize(cast, None)
+            for cast in _OTHER_CASTS
+        }
+        for name, recipe in _RECIPES.items():
+            fprop, dgrad, wgrad = self._here.resolve(recipe, emulate=True).products()
+            pairs = (fprop.lhs, wgrad.rhs), (fprop.rhs, dgrad.rhs), (dgrad.lhs, wgrad.lhs)
+            for slot, tensor in enumerate(("input", "weight", "gradient")):
+                op = Quantize(*pairs[slot], slot)
+                if slot in (0, GRAD) or pairs[slot] != pairs[0]:
+                    quantizers[f"{name} {tensor}"] = op
+            variants = (
+                (fprop, "bfloat16", "bias"),
+                (fprop, "float32", "bias"),
+                (dgrad, "float16", "NaN"),
+                (wgrad, "float32", "sum"),
+            )
+            for shape in self._shapes:
+                for product, dtype, extra in variants:
+                    yield case(
+                        f"matmul {name} {shape} {dtype} {extra}",
+                        self._matmul,
+                        product,
+                        shape,
+                        dtype,
+                        extra,
+                    )
+            if name in RECIPES:
+                # Each device draws its own random numbers.
+                steady = (
+                    replace(recipe, disable_stochastic_rounding=True)
+                    if isinstance(recipe, NVFP4BlockScaling)
+                    else recipe
+                )
+                yield case(f"layer {name} {self._shapes[1]}", self._layer, steady, self._shapes[1])
+        for name, op in quantizers.items():
+            for i, (m, k, _) in enumerate(self._shapes):
+                dtype = ("bfloat16", "float32", "float16")[i % 3]
+                yield case(
+                    f"quantize {name} {m, k} {dtype}", self._quantize, op, (m, k), dtype, i == 1
+                )
+                if i < 2 and "gradient" not in name:
+                    yield case(
+                        f"dequantize {name} {m, k} {dtype}",
+                        self._dequantize,
+                        op.casts[-1],
+                        (m, k),
+                        dtype,
+                        i == 1,
+                    )
+        if self._framework.UPDATES_IN_PLACE:
+            for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
+                yield case(f"update scales, history {rule.length}", self._update, rule)
