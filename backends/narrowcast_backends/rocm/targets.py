@@ -19,7 +19,7 @@ _RDNA = replace(
     quantize_heavy=Tile(64, 64, 8),
     matmul=Tile(128, 64, 8, 2),
     matmul_fast=Tile(128, 64, 8, 2),
-    matmul_emulated=Tile(64, 64, 8, 1),
+    matmul_emulated=Tile(64, 32, 8, 1),
 )
 _KIB = 1024
 

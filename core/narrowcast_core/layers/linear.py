@@ -30,13 +30,13 @@ class _Quantizer:
     def __init__(self, rows: Cast | None, cols: Cast | None, slot: int, swap: bool = False) -> None:
         self.op = Quantize(cols, rows, slot) if swap else Quantize(rows, cols, slot)
         self.swap, self.needed = swap, bool(rows or cols)
-        self.delayed, self.stochastic = bool(self.op.delayed_max), self.op.stochastic
+        self.delayed = bool(self.op.delayed_max)
 
     def __call__(self, host: Host, x: Array, state: Array, key: Array) -> tuple[Copies, Array]:
         if not self.needed:
             return Copies(_ABSENT, _ABSENT), state
-        extras = state if self.delayed else None, key if self.stochastic else None
-        out = host.run(self.op, x, *extras, None, None)
+        # The key goes to every op, used or not, so that a compiler draws it in the forward pass.
+        out = host.run(self.op, x, state if self.delayed else None, key, None, None)
         copies = Copies(out[3:6], out[:3]) if self.swap else Copies(out[:3], out[3:6])
         return copies, out[6] if self.delayed else state
 
@@ -101,10 +101,10 @@ class Linear(Value):
             _Quantizer(None, late and late.rhs, INPUT),
         )
 
-    def delayed_maxima(self) -> list[float]:
+    def delayed_maxima(self) -> tuple[float, ...]:
         """For each row of the state, the format maximum that it is fitted to; 0 if it is unused."""
         whole = replace(self, dx=self.dtype, dw=self.dtype)
-        return [quantizer.op.delayed_max for quantizer in whole._quantizers[:3]]
+        return tuple(quantizer.op.delayed_max for quantizer in whole._quantizers[:3])
 
     def accumulating(self, dtype: str) -> "Linear":
         """The same layer, for a backward pass whose `into` has this dtype."""

@@ -59,7 +59,7 @@ def _forward(
 ) -> Arrays:
     updated = recorded = None
     if state is not None:
-        updated, recorded = _state.begin(site.host, site.plan, layer.delayed_maxima(), state)
+        updated, recorded = _state.begin(site.plan.history, layer.delayed_maxima(), state)
     y, saved, recorded = layer.forward(site.host, x, w, bias, recorded, _key(seed))
     return y, saved, updated, recorded
 

@@ -8,6 +8,7 @@ Where that cannot be arranged, the uses are summed, and `uses` counts them. Divi
 all but this step's amax, which is left as the sum: too large, so safe from overflow.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -23,9 +24,9 @@ from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax.extend.core import set_current_trace
 
 from narrowcast.jax import _partition
-from narrowcast_core.host import Array, Host
+from narrowcast.jax._host import HOST
+from narrowcast_core.host import Array
 from narrowcast_core.numerics import delayed
-from narrowcast_core.plan import Plan
 
 COLLECTION = "fp8_metas"
 TENSORS = "x", "kernel", "grad"
@@ -114,23 +115,24 @@ def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> A
     return FrozenDict(merged) if isinstance(original, FrozenDict) else merged
 
 
-def begin(host: Host, plan: Plan, maxima: list[float], state: State) -> tuple[State, Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def begin(rule: delayed.History, maxima: tuple[float, ...], state: State) -> tuple[State, Array]:
     """Makes the update that the last step left pending. Also gives the core's view of the state."""
     values = {name: lax.convert_element_type(x, jnp.float32) for name, x in state.items()}
     uses = jnp.maximum(values["uses"], 1)
     updated, rows = {"uses": jnp.ones_like(uses)}, []
     for tensor, top in zip(TENSORS, maxima, strict=True):
         s, h = values[f"{tensor}_scale"] / uses, values[f"{tensor}_amax_history"]
-        if len(h) < plan.history.length:
+        if len(h) < rule.length:
             raise ValueError(
-                f"amax_history_len={plan.history.length}, but the layer's state holds {len(h)}; "
+                f"amax_history_len={rule.length}, but the layer's state holds {len(h)}; "
                 "initialise the layer under this recipe"
             )
         s, h = jnp.where(s > 0, s, 1)[None], jnp.concatenate([h[:1], h[1:] / uses])[None]
         if top:
-            s, h = delayed.advance(host, plan.history, top, s, h)
+            s, h = delayed.advance(HOST, rule, top, s, h)
         updated |= {f"{tensor}_scale": s[0], f"{tensor}_amax_history": h[0]}
-        rows.append(host.pad(s, 1, delayed.PAST))
+        rows.append(HOST.pad(s, 1, delayed.PAST))
     return updated, jnp.concatenate(rows)
 
 

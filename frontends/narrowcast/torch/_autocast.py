@@ -45,6 +45,18 @@ def _register_traced(recipe: Recipe | None, emulate: bool, identity: int) -> str
     return _register(recipe or get_default_recipe(), emulate)
 
 
+@torch.compiler.disable
+def _enter(enabled: bool, recipe: Recipe | None, emulate: bool) -> None:
+    if enabled:
+        recipe = recipe or get_default_recipe()
+        _context.enter(_register(recipe, emulate), recipe)
+    else:
+        _context.enter(None, None)
+
+
+_leave = torch.compiler.disable(_context.leave)
+
+
 class autocast(contextlib.ContextDecorator):
     """Quantizes the narrowcast layers that run inside it. Wrap the forward pass only.
 
@@ -92,11 +104,8 @@ class autocast(contextlib.ContextDecorator):
                     msg="delayed scales move as autocast ends: put it around the compiled function"
                 )
             _traced.append(key)
-        elif self._enabled:
-            recipe = self._recipe or get_default_recipe()
-            _context.enter(_register(recipe, self._emulate), recipe)
         else:
-            _context.enter(None, None)
+            _enter(self._enabled, self._recipe, self._emulate)
 
     def __exit__(
         self,
@@ -107,7 +116,13 @@ class autocast(contextlib.ContextDecorator):
         if torch.compiler.is_compiling():
             _traced.pop()
         else:
-            _context.leave(failed=kind is not None)
+            _leave(kind is not None)
+
+
+# Dynamo may trace a whole `with` block. After a graph break it would compile these two on their
+# own, and the layers that run eagerly between them would miss the recipe.
+for _method in autocast.__enter__, autocast.__exit__:
+    torch._dynamo.eval_frame.skip_code(_method.__code__)
 
 
 def fp8_autocast(

@@ -39,7 +39,7 @@ def _state_to_use(op: Quantize, state: Tensor) -> Tensor:
     scope = tape.outer if tape else _context.current()
     if scope.recipe is None or scope.region is None:
         raise RuntimeError("a graph traced with delayed scaling must also run inside autocast")
-    if tape is None and _context.is_replaying() and not scope.opened_region:
+    if tape is None and _context.is_replaying():
         return scope.region.as_it_was(state)
     pending = Backward.of(tape.thread) if tape else scope.region
     pending.add(state, scope.recipe.plan().history, op.slot, op.delayed_max)

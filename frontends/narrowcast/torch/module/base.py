@@ -86,6 +86,8 @@ class TransformerEngineBaseModule(torch.nn.Module):
             _check_state(state_dict[key])  # Before any weight is overwritten.
         self._cached = None
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+        if self._scaling.is_meta:  # `assign=True` may have just given the weights a device.
+            self._reset_state(next(self.parameters()).device)
         if key in missing:
             missing.remove(key)
 

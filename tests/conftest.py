@@ -1,0 +1,30 @@
+"""tox runs this suite once for each framework and backend.
+
+The backend comes from NARROWCAST_BACKEND and NARROWCAST_ARCH. Tests marked `backend` run under
+each; the rest run once for each framework, on the reference.
+"""
+
+import importlib
+import importlib.util
+import os
+
+import pytest
+
+# Before JAX starts: the sharding tests need several devices, and PyTorch may share a real GPU.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+FRAMEWORKS = [name for name in ("torch", "jax") if importlib.util.find_spec(name)]
+collect_ignore = [f"{name}_frontend" for name in ("torch", "jax") if name not in FRAMEWORKS]
+collect_ignore += ["both"] * (len(FRAMEWORKS) < 2)
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def framework_name(request):
+    return request.param
+
+
+@pytest.fixture
+def framework(framework_name):
+    """Makes and reads one framework's arrays."""
+    return importlib.import_module(f"narrowcast.cli.check.with_{framework_name}")
