@@ -6,6 +6,7 @@ import ctypes
 import struct
 import threading
 from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from narrowcast_backends.program import Launch, Program, Step
@@ -55,17 +56,31 @@ Route: TypeAlias = Callable[[Launcher, Arrays], Arrays]
 """One way to run one op, at fixed shapes."""
 
 
+_Picker: TypeAlias = Callable[[Sequence[int]], Any]
+
+
+def _picker(positions: tuple[int, ...]) -> _Picker:
+    """For a single position, `itemgetter` would give an item, not a sequence."""
+    return (
+        itemgetter(*positions)
+        if positions[1:]
+        else itemgetter(slice(positions[0], positions[0] + 1))
+    )
+
+
 class Executable:
     """A Program and the runtime for it. Each device binds the steps once."""
 
     def __init__(self, program: Program, runtime: Runtime, device: int) -> None:
         self.program, self.runtime, self.device = program, runtime, device
         self.prepared: Any = None  # The frontend's, for what it works out once.
-        self._calls: dict[int, list[tuple[Call, tuple[int, ...]]]] = {}
+        self._calls: dict[int, list[tuple[Call, _Picker]]] = {}
         self._bind(device)
 
-    def _bind(self, device: int) -> list[tuple[Call, tuple[int, ...]]]:
-        calls = [(self.runtime.bind(step, device), step.buffers) for step in self.program.steps]
+    def _bind(self, device: int) -> list[tuple[Call, _Picker]]:
+        calls = [
+            (self.runtime.bind(step, device), _picker(step.buffers)) for step in self.program.steps
+        ]
         return self._calls.setdefault(device, calls)
 
     def __call__(self, host: Launcher, arrays: Arrays) -> Arrays:
@@ -73,8 +88,8 @@ class Executable:
 
     def run(self, device: int, stream: int, addresses: Sequence[int]) -> None:
         """`device` must be active."""
-        for call, buffers in self._calls.get(device) or self._bind(device):
-            call(stream, *[addresses[i] for i in buffers])
+        for call, pick in self._calls.get(device) or self._bind(device):
+            call(stream, *pick(addresses))
 
 
 def checked(result: tuple[Any, ...]) -> Any:

@@ -26,7 +26,7 @@ class Element:
         """Whether the code that would be -0 is NaN instead."""
         return self.nan_code == 0x80
 
-    @property
+    @functools.cached_property
     def max(self) -> float:
         return self.decode(self.max_code)
 

@@ -121,11 +121,12 @@ class DelayedScaling(_Named):
 
     def _build(self) -> Plan:
         check_flag("reduce_amax", self.reduce_amax)
+        object.__setattr__(self, "override_linear_precision", tuple(self.override_linear_precision))
         check_defaults(
             "DelayedScaling",
             backward_override=(self.backward_override, None),
             interval=(self.interval, 1),
-            override_linear_precision=(tuple(self.override_linear_precision), (False,) * 3),
+            override_linear_precision=(self.override_linear_precision, (False,) * 3),
         )
         algo = self.scaling_factor_compute_algo
         if algo is not None and not callable(algo):

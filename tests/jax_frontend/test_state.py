@@ -48,7 +48,7 @@ USES = {
     "shared scan": lambda q: scanned(te.shared(q)),
     "scan, not shared": scanned,
     "unrolled": lambda q: sum(use(x, q) for x in XS),
-    "vmap": lambda q: jax.vmap(use, (0, None))(XS, q).sum(),
+    "vmap": lambda q: jax.vmap(use, (0, None))(jnp.asarray(XS), q).sum(),
     "shared inner jit": lambda q: sum(jax.jit(use)(x, s) for s in [te.shared(q)] for x in XS),
     "checkpoint": lambda q: sum(jax.checkpoint(lambda x: use(x, q))(x) for x in XS),
 }
@@ -59,7 +59,7 @@ USES = {
 def test_several_uses_combine_by_maximum(way, order):
     loss = jax.jit(USES[way]) if order == "grad of jit" else USES[way]
     gradient = jax.jit(jax.grad(loss)) if order == "jit of grad" else jax.grad(loss)
-    with jax.checking_leaks(order == "jit of grad"):
+    with jax.check_tracer_leaks(order == "jit of grad"):
         q = gradient(gradient(quantizers("delayed")))
     assert amaxes(q.x.amax_history) == [8, 8]
     assert q.x.scale == 448 / 8

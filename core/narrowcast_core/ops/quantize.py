@@ -1,5 +1,6 @@
 """Quantizing a matrix, in one or both orientations."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -38,7 +39,7 @@ class Quantize(Op):
     def casts(self) -> list[Cast]:
         return [cast for cast in (self.rows, self.cols) if cast]
 
-    @property
+    @functools.cached_property
     def delayed_max(self) -> float:
         """The format maximum that this tensor's delayed scale is fitted to; 0 if it has none."""
         return next((cast.element.max for cast in self.casts if cast.delayed), 0.0)

@@ -1,14 +1,18 @@
 """The context that turns quantization on."""
 
 import contextlib
+import functools
 from types import TracebackType
 from typing import Any
 
 import torch
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
+from torch._dynamo.types import FrameAction, FrameExecStrategy
 
 from narrowcast.torch import _context
-from narrowcast.torch._host import capabilities
+from narrowcast.torch._host import capabilities, default_device, describe
 from narrowcast_backends import dispatch
+from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.checks import check_defaults, check_flag
 from narrowcast_core.plan import Recipe, check_recipe
 
@@ -29,12 +33,18 @@ def state_width(key: str) -> int:
 
 def get_default_recipe() -> Recipe:
     """The recipe for `recipe=None`: MXFP8 where it is native, else current scaling."""
-    return capabilities().default_recipe()
+    return _default_recipe(dispatch.current(), default_device())
 
 
-def _register(recipe: Recipe, emulate: bool) -> str:
+@functools.lru_cache(maxsize=64)
+def _default_recipe(dispatcher: Dispatcher, device: torch.device) -> Recipe:
+    return dispatcher.capabilities(describe(device)).default_recipe()
+
+
+@functools.lru_cache(maxsize=256)
+def _register(dispatcher: Dispatcher, recipe: Recipe, emulate: bool) -> str:
     # A forced architecture holds for every device. Otherwise the gate waits for a layer's device.
-    if dispatch.current().arch:
+    if dispatcher.arch:
         capabilities().resolve(recipe, emulate)
     return _context.register(recipe, emulate)
 
@@ -42,19 +52,7 @@ def _register(recipe: Recipe, emulate: bool) -> str:
 @torch.compiler.assume_constant_result
 def _register_traced(recipe: Recipe | None, emulate: bool, identity: int) -> str:
     """Taking the recipe's `id` is what makes Dynamo guard on it."""
-    return _register(recipe or get_default_recipe(), emulate)
-
-
-@torch.compiler.disable
-def _enter(enabled: bool, recipe: Recipe | None, emulate: bool) -> None:
-    if enabled:
-        recipe = recipe or get_default_recipe()
-        _context.enter(_register(recipe, emulate), recipe)
-    else:
-        _context.enter(None, None)
-
-
-_leave = torch.compiler.disable(_context.leave)
+    return _register(dispatch.current(), recipe or get_default_recipe(), emulate)
 
 
 class autocast(contextlib.ContextDecorator):
@@ -104,8 +102,11 @@ class autocast(contextlib.ContextDecorator):
                     msg="delayed scales move as autocast ends: put it around the compiled function"
                 )
             _traced.append(key)
+        elif self._enabled:
+            recipe = self._recipe or get_default_recipe()
+            _context.enter(_register(dispatch.current(), recipe, self._emulate), recipe)
         else:
-            _enter(self._enabled, self._recipe, self._emulate)
+            _context.enter(None, None)
 
     def __exit__(
         self,
@@ -116,13 +117,13 @@ class autocast(contextlib.ContextDecorator):
         if torch.compiler.is_compiling():
             _traced.pop()
         else:
-            _leave(kind is not None)
+            _context.leave(failed=kind is not None)
 
 
 # Dynamo may trace a whole `with` block. After a graph break it would compile these two on their
 # own, and the layers that run eagerly between them would miss the recipe.
 for _method in autocast.__enter__, autocast.__exit__:
-    torch._dynamo.eval_frame.skip_code(_method.__code__)
+    set_code_exec_strategy(_method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
 
 
 def fp8_autocast(

@@ -6,7 +6,6 @@ Compiled code reads `_context.key` and `_context.replaying`. They come from the 
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import threading
 from dataclasses import dataclass, field, replace
@@ -33,7 +32,6 @@ SETTINGS: dict[str, Setting] = {}
 """By key. Recipes that differ only in how scales are updated share one, and so a compiled graph."""
 
 
-@functools.lru_cache(maxsize=256)
 def register(recipe: Recipe, emulate: bool) -> str:
     plan = recipe.plan()
     width = AMAX + max(plan.history.length, DEFAULT_LENGTH) if plan.delayed else 0

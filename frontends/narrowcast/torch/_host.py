@@ -12,7 +12,7 @@ from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_backends.runtime import Executable, Route
 from narrowcast_core.capabilities import Capabilities, canonical_arch
-from narrowcast_core.host import Arrays, Spec
+from narrowcast_core.host import Arrays, Spec, Specs
 from narrowcast_core.ops.op import Op
 
 
@@ -44,15 +44,29 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-@functools.lru_cache(maxsize=8192)
-def _resolve(dispatcher: Dispatcher, op: Op, *operands: Any) -> tuple[Route, list[tuple[int, int]]]:
+def signature(arrays: Sequence[Any]) -> list[Any]:
+    """All that the choice of a route depends on, in the form that is quickest to get."""
+    return [None if x is None else (x.shape, x.dtype, x.device) for x in arrays]
+
+
+def read_signature(operands: Sequence[Any]) -> tuple[Specs, Device]:
     devices = {operand[2] for operand in operands if operand}
     if len(devices) > 1:
         raise ValueError(f"operands must be on one device; got {sorted(map(str, devices))}")
-    specs = tuple(
-        operand and Spec(tuple(operand[0]), dtype_name(operand[1])) for operand in operands
-    )
-    return dispatcher.route(op, specs, describe(*devices)), list(op.updates(specs).items())
+    specs = (operand and Spec(tuple(operand[0]), dtype_name(operand[1])) for operand in operands)
+    return tuple(specs), describe(*devices)
+
+
+def write_back(operand: Tensor, result: Tensor) -> None:
+    """Through `.data`, as a kernel writes: a compiled graph may have saved the operand."""
+    if result is not operand:
+        operand.data.copy_(result)
+
+
+@functools.lru_cache(maxsize=8192)
+def _resolve(dispatcher: Dispatcher, op: Op, *operands: Any) -> tuple[Route, list[tuple[int, int]]]:
+    specs, device = read_signature(operands)
+    return dispatcher.route(op, specs, device), list(op.updates(specs).items())
 
 
 class TorchHost:
@@ -63,8 +77,7 @@ class TorchHost:
     dtype_name = staticmethod(dtype_name)
 
     def run(self, op: Op, *arrays: Any) -> Arrays:
-        operands = [None if x is None else (x.shape, x.dtype, x.device) for x in arrays]
-        route, updates = _resolve(dispatch.current(), op, *operands)
+        route, updates = _resolve(dispatch.current(), op, *signature(arrays))
         if type(route) is Executable:
             results = launch(route, arrays)
         else:
@@ -72,8 +85,7 @@ class TorchHost:
                 results = tuple(x if x is None else x.contiguous() for x in route(HOST, arrays))
         for result, operand in updates:
             if results[result] is not arrays[operand]:
-                # Through `.data`, as a kernel would: a compiled graph may have saved the operand.
-                arrays[operand].data.copy_(results[result])
+                write_back(arrays[operand], results[result])
                 results = *results[:result], arrays[operand], *results[result + 1 :]
         return results
 
@@ -114,7 +126,8 @@ class TorchHost:
         return x
 
     def column_sums(self, x: Tensor, dtype: str) -> Tensor:
-        return self.astype(x.sum(0, dtype=torch.float32 if dtype == "float32" else None), dtype)
+        wide = torch.float32 if dtype == "float32" else None
+        return self.astype(x.contiguous().sum(0, dtype=wide), dtype)
 
     def dot(self, a: Tensor, b: Tensor, dtype: str) -> Tensor:
         with torch._C._DisableAutocast():

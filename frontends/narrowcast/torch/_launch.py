@@ -1,31 +1,45 @@
 """Runs a Program on tensors: on the current stream, with PyTorch's allocator."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable
+from narrowcast_core.cast import round_up
 from narrowcast_core.host import Arrays
 
 # Private, and what Inductor's own code calls. Host time decides the speed of mid-sized layers.
 _guards: Any = torch._C._dynamo.guards
-_EMPTY = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 _raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
-
-def _strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return torch.empty(shape, device="meta").stride()
+_SCRATCH_ALIGNMENT = 256  # What cuBLASLt asks of its workspace.
 
 
-def _dense(x: Tensor) -> Tensor:
-    """A contiguous view can still start off the 16-byte boundary that kernels assume."""
-    if x.is_contiguous() and not x.data_ptr() % 16 and not x.is_neg():
-        return x
-    return x.detach().clone(memory_format=torch.contiguous_format)
+class _Memory(NamedTuple):
+    """Each result gets a tensor of its own. All other fresh buffers share one allocation."""
+
+    results: list[tuple[int, tuple[Any, ...]]]
+    scratch: int
+    offsets: list[int]
+
+
+def _plan_memory(program: Program) -> _Memory:
+    results, scratch, offsets = [], 0, []
+    for position, (shape, name) in enumerate(program.fresh, len(program.operands)):
+        dtype = getattr(torch, name)
+        offsets.append(scratch)
+        if position in program.results:
+            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+            results.append((position, (shape, strides, dtype)))
+        else:
+            scratch += round_up(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT)
+    return _Memory(results, scratch, offsets)
 
 
 @functools.lru_cache(maxsize=64)
@@ -35,27 +49,39 @@ def _table(addresses: tuple[int, ...], device: torch.device, stream: int) -> Ten
     return table if device.type == "cpu" else table.pin_memory().to(device, non_blocking=True)
 
 
-def launch(executable: Executable, arrays: Arrays) -> Arrays:
-    device = arrays[0].device
-    ordinal, stream = 0, 0
-    if device.type == "cuda":
-        ordinal = device.index
-        if ordinal != _current_device():
-            with torch.cuda.device(ordinal):
-                return launch(executable, arrays)
-        stream = _raw_stream(ordinal)
+def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
+    """An operand that had to be copied is updated in the copy, which the results then hold."""
+    ordinal = arrays[0].get_device()
+    if ordinal < 0:
+        ordinal, stream, empty = 0, 0, _guards._empty_strided_cpu
+    elif ordinal == _current_device():
+        stream, empty = _raw_stream(ordinal), _guards._empty_strided_cuda
+    else:
+        with torch.cuda.device(ordinal):
+            return launch(executable, arrays)
     program = executable.program
     if executable.prepared is None:
-        executable.prepared = [
-            (s.shape, _strides(s.shape), getattr(torch, s.dtype)) for s in program.fresh
-        ]
+        executable.prepared = _plan_memory(program)
+    results, scratch_size, offsets = executable.prepared
 
-    empty = _EMPTY[device.type]
-    buffers = [None if x is None else _dense(x) for x in arrays]
-    buffers += [empty(*layout) for layout in executable.prepared]
-    addresses = [0 if x is None else x.data_ptr() for x in buffers]
+    buffers, addresses = list(arrays), [0] * len(arrays)
+    for i, x in enumerate(arrays):
+        if x is not None:
+            address = x.data_ptr()
+            # A contiguous view can still start off the 16-byte boundary that kernels assume.
+            if address % 16 or not x.is_contiguous() or x.is_neg():
+                buffers[i] = x.detach().clone(memory_format=torch.contiguous_format)
+                address = buffers[i].data_ptr()
+            addresses[i] = address
+    scratch = empty((scratch_size,), (1,), torch.uint8) if scratch_size else None
+    base = 0 if scratch is None else scratch.data_ptr()
+    addresses += [base + offset for offset in offsets]
+    buffers += [None] * len(offsets)
+    for i, layout in results:
+        buffers[i] = result = empty(*layout)
+        addresses[i] = result.data_ptr()
     if program.table is not None:
-        table = _table(tuple(addresses[: len(arrays)]), device, stream)
+        table = _table(tuple(addresses[: len(arrays)]), arrays[0].device, stream)
         addresses[program.table] = table.data_ptr()
     executable.runtime.activate(ordinal)
     executable.run(ordinal, stream, addresses)

@@ -4,6 +4,8 @@ Delayed state and fused weight gradients are written in place without telling th
 were told, the op would get a copy, and moving the scales would trip autograd's version check.
 """
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +13,11 @@ from torch import Tensor
 
 from narrowcast.torch import _checkpoints, _context
 from narrowcast.torch._delayed import Backward
-from narrowcast.torch._host import HOST, TorchHost
+from narrowcast.torch._host import HOST, TorchHost, read_signature, signature, write_back
+from narrowcast.torch._launch import launch
+from narrowcast_backends import dispatch
+from narrowcast_backends.dispatch import Dispatcher
+from narrowcast_backends.recording import Recording, record
 from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.numerics.delayed import GRAD
 from narrowcast_core.ops.op import Op
@@ -26,6 +32,11 @@ def is_real(x: Tensor) -> bool:
     return type(x) in _PLAIN and not x.is_meta
 
 
+def is_eager(x: Tensor) -> bool:
+    """A dispatch mode, such as a selective checkpoint's, must see each op and not its insides."""
+    return is_real(x) and not torch._C._len_torch_dispatch_stack()
+
+
 def _backward_tape() -> _context.Tape:
     tape = _context.tape_of(_checkpoints.current_node())
     if tape is None:
@@ -33,23 +44,24 @@ def _backward_tape() -> _context.Tape:
     return tape
 
 
-def _state_to_use(op: Quantize, state: Tensor) -> Tensor:
+def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
     """Puts `state` down for its update or, in a replay, returns it as the original call saw it."""
-    tape = _backward_tape() if op.slot == GRAD else None
+    tape = _backward_tape() if ops[0].slot == GRAD else None
     scope = tape.outer if tape else _context.current()
     if scope.recipe is None or scope.region is None:
         raise RuntimeError("a graph traced with delayed scaling must also run inside autocast")
     if tape is None and _context.is_replaying():
         return scope.region.as_it_was(state)
     pending = Backward.of(tape.thread) if tape else scope.region
-    pending.add(state, scope.recipe.plan().history, op.slot, op.delayed_max)
+    for op in ops:
+        pending.add(state, scope.recipe.plan().history, op.slot, op.delayed_max)
     return state
 
 
 def _execute(op: Op, arrays: Arrays) -> Arrays:
     if type(op) is Quantize and arrays[1] is not None:
         state = arrays[1]
-        return *HOST.run(op, arrays[0], _state_to_use(op, state), *arrays[2:])[:-1], state
+        return *HOST.run(op, arrays[0], _state_to_use([op], state), *arrays[2:])[:-1], state
     return HOST.run(op, *arrays)
 
 
@@ -118,8 +130,7 @@ accumulate = _define(
 
 class LayerHost(TorchHost):
     def run(self, op: Op, *arrays: Any) -> Arrays:
-        # A dispatch mode, such as a selective checkpoint's, must see the op and not its insides.
-        if is_real(arrays[0]) and not torch._C._len_torch_dispatch_stack():
+        if is_eager(arrays[0]):
             return _execute(op, arrays)
         _OPS.setdefault(op.name, op)
         specs = _specs(arrays)
@@ -132,3 +143,35 @@ class LayerHost(TorchHost):
 
 
 LAYER_HOST = LayerHost()
+
+
+@functools.lru_cache(maxsize=4096)
+def _record(
+    dispatcher: Dispatcher, function: Callable[..., Arrays], static: Any, *operands: Any
+) -> tuple[Recording | None, list[Quantize]]:
+    specs, device = read_signature(operands)
+    recording = record(functools.partial(function, static), specs, dispatcher, device)
+    ops = recording.ops if recording else []
+    return recording, [op for op in ops if isinstance(op, Quantize) and op.delayed_max]
+
+
+def run_pass(
+    function: Callable[..., Arrays], static: Any, x: Tensor, state: Any, *rest: Any
+) -> Arrays:
+    """`function(static, host, x, state, *rest)`, whose last result is the delayed state.
+
+    When eager, and where it can be, it is one recorded Program.
+    """
+    arrays = [x, state, *rest]
+    recording, delayed = None, []
+    if is_eager(x):
+        recording, delayed = _record(dispatch.current(), function, static, *signature(arrays))
+    if recording is None:
+        return function(static, LAYER_HOST, *arrays)[:-1]
+    if delayed:
+        arrays[1] = _state_to_use(delayed, state)
+    for method, operand, dtype in recording.prelude:
+        arrays.append(getattr(HOST, method)(arrays[operand], dtype))
+    results = launch(recording.executable, arrays)
+    write_back(arrays[1], results[-1])
+    return results[:-1]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _context
-from narrowcast.torch._host import describe, dtype_name
-from narrowcast.torch._layer_host import LAYER_HOST, accumulate, claim, is_real
+from narrowcast.torch._host import describe, dtype_name, write_back
+from narrowcast.torch._layer_host import LAYER_HOST, accumulate, claim, is_eager, is_real, run_pass
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.checks import UnsupportedError
-from narrowcast_core.host import Arrays, check_float
+from narrowcast_core.host import Array, Arrays, Host, check_float
 from narrowcast_core.layers.linear import Copies, Linear
 
 TICKET = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
@@ -51,7 +51,6 @@ class _Call(NamedTuple):
     tape: _context.Tape | None
     state: Tensor | None
     key: Tensor | None
-    weight: Copies | None
     fused: "Fused | None"
 
 
@@ -76,14 +75,29 @@ def main_grad_of(weight: Tensor) -> Tensor:
     return main_grad
 
 
+def _forward(layer: Linear, host: Host, x: Array, state: Array, *rest: Array) -> Arrays:
+    w, bias, key, *codes = rest
+    weight = Copies(tuple(codes[:3]), tuple(codes[3:])) if codes else None
+    y, saved, state = layer.forward(host, x, w, bias, state, key, weight)
+    return y, *saved, state
+
+
+def _backward(
+    static: tuple[Linear, int], host: Host, g: Array, state: Array, *rest: Array
+) -> Arrays:
+    (layer, features), (key, into) = static, rest[:2]
+    return layer.backward(host, g, rest[2:], features, state, key, into)
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Any, ticket: Any, call: _Call) -> Tensor:
-        ctx.narrowcast_tape = call.tape
-        y, saved, _ = call.layer.forward(LAYER_HOST, x, w, bias, call.state, call.key, call.weight)
-        ctx.save_for_backward(*saved)
-        ctx.call = call if call.weight is None else call._replace(weight=None)
+    def forward(
+        ctx: Any, x: Tensor, w: Tensor, bias: Any, ticket: Any, codes: Arrays, call: _Call
+    ) -> Tensor:
+        ctx.narrowcast_tape, ctx.call = call.tape, call
         ctx.features, ctx.weight = w.shape[1], w if call.fused else None
+        y, *saved = run_pass(_forward, call.layer, x, call.state, w, bias, call.key, *codes)
+        ctx.save_for_backward(*saved)
         # Autograd would forbid changing the output in place if it were a view.
         return y.detach() if y._is_view() else y  # type: ignore[no-any-return]
 
@@ -93,26 +107,30 @@ class _Linear(torch.autograd.Function):
             raise UnsupportedError(
                 "narrowcast layers have no second derivative; drop create_graph=True"
             )
-        layer, _, state, key, _, fused = ctx.call
-        operands = LAYER_HOST, g, ctx.saved_tensors, ctx.features, state, key
+        layer, _, state, key, fused = ctx.call
+        saved = ctx.saved_tensors
         if not fused:
-            return *layer.backward(*operands)[:3], None, None
+            return (
+                *run_pass(_backward, (layer, ctx.features), g, state, key, None, *saved),
+                None,
+                None,
+                None,
+            )
 
         weight, ticket = ctx.weight, None
         main_grad = main_grad_of(weight) if fused.main_grad is None else fused.main_grad
-        layer = layer.accumulating(dtype_name(main_grad.dtype))
-        if is_real(g) and not torch._C._len_torch_dispatch_stack():
-            dx, total, db, _ = layer.backward(*operands, claim(main_grad, fused.overwrite))
-            if total is not main_grad:
-                main_grad.data.copy_(total)
-        else:
-            dx, dw, db, _ = layer.backward(*operands)
+        static = layer.accumulating(dtype_name(main_grad.dtype)), ctx.features
+        into = claim(main_grad, fused.overwrite) if is_eager(g) else None
+        dx, dw, db = run_pass(_backward, static, g, state, key, into, *saved)
+        if into is None:
             ticket = accumulate(main_grad, dw, fused.overwrite)
+        else:
+            write_back(into, dw)
         zeros = None
         if fused.placeholder:
             weight.grad_added_to_main_grad = True
             zeros = weight.new_zeros(()).expand(weight.shape)
-        return dx, zeros, db, ticket if ctx.needs_input_grad[3] else None, None
+        return dx, zeros, db, ticket if ctx.needs_input_grad[3] else None, None, None
 
 
 @torch.compiler.allow_in_graph
@@ -150,14 +168,14 @@ def linear(
         both = _configure(*choice, dtype, None, None).layer
         copies, _ = both.quantize_weight(LAYER_HOST, w.detach(), state, key)
         cached = *copies.rows, *copies.cols
-    weight = Copies(cached[:3], cached[3:]) if cached else None
+    codes = tuple(cached or ())
 
     rows = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
     if dx or dw or db:
         if delayed and tape and tape.outer.region:
             tape.outer.region.needs_grad = True
-        call = _Call(layer, tape, state, key, weight, Fused(*fused) if fused and dw else None)
-        y = _Linear.apply(rows, w, bias, ticket, call)
+        call = _Call(layer, tape, state, key, Fused(*fused) if fused and dw else None)
+        y = _Linear.apply(rows, w, bias, ticket, codes, call)
     else:
-        y = layer.forward(LAYER_HOST, rows, w, bias, state, key, weight)[0]
+        y = run_pass(_forward, layer, rows, state, w, bias, key, *codes)[0]
     return y if x.dim() == 2 else y.view(*x.shape[:-1], w.shape[0]), cached if cache else None

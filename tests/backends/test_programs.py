@@ -1,0 +1,97 @@
+"""What a training step launches and moves, counted from its programs."""
+
+import ctypes
+import math
+import mmap
+
+import numpy as np
+import pytest
+
+import narrowcast as nc
+from narrowcast_backends import dispatch
+from narrowcast_backends.backend import lower
+from narrowcast_backends.program import Launch
+from narrowcast_backends.recording import record
+from narrowcast_core.host import Spec
+from narrowcast_core.layers.linear import Linear
+from narrowcast_core.numerics.delayed import History
+from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.update_scales import UpdateScales
+from support import RECIPES
+
+CPU, STATE = dispatch.Device(), Spec((3, 1026), "float32")
+
+
+def step_program(name, rows, inputs=4096, outputs=14336):
+    dispatcher = dispatch.Dispatcher("cuda", "sm90")
+    layer = Linear(dispatcher.capabilities(CPU).resolve(RECIPES[name]), *["bfloat16"] * 3, None)
+
+    def step(host, x, w, bias, g, state):
+        y, saved, state = layer.forward(host, x, w, bias, state, None)
+        return y, *layer.backward(host, g, saved, inputs, state, None)
+
+    shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
+    specs = *(Spec(shape, "bfloat16") for shape in shapes), STATE
+    return record(step, specs, dispatcher, CPU).executable.program
+
+
+def names(program):
+    return [
+        s.kernel.function.__name__.removesuffix("_kernel") if isinstance(s, Launch) else "blas"
+        for s in program.steps
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [("delayed", []), ("current", ["amax"]), ("row", ["zero", "amax"]), ("block", [])],
+)
+def test_launches_and_memory_of_a_step_on_hopper(name, quantize):
+    program, quantize = step_program(name, 16384), [*quantize, "quantize"]
+    assert names(program) == [*quantize, *quantize, "blas", *quantize, "blas", "blas"]
+    elements = 16384 * 4096 + 14336 * 4096 + 16384 * 14336
+    assert sum(math.prod(s.shape) for s in program.fresh if "float8" in s.dtype) == 2 * elements
+    assert sum(math.prod(s.shape) for s in program.fresh if s.dtype == "float32") < elements / 60
+
+
+@pytest.mark.parametrize("name", ["delayed", "current", "row"])
+def test_kernels_do_not_depend_on_the_row_count(name):
+    programs = [step_program(name, rows, 1000, 1001) for rows in (1, 16, 1001, 70000)]
+    kernels = [
+        [step.kernel for step in program.steps if isinstance(step, Launch)] for program in programs
+    ]
+    assert "matmul" in names(programs[0])
+    assert kernels == kernels[:1] * 4
+
+
+def test_all_layers_update_in_one_launch():
+    target = dispatch.Dispatcher("rocm", "gfx942").backend.runtime.target(0)
+    assert names(lower(UpdateScales(History(), (240.0, 240.0, 0.0)), (STATE,) * 500, target)) == [
+        "update_scales"
+    ]
+
+
+def test_offsets_past_two_to_the_32(monkeypatch):
+    """Only the last tile of a 2^32-element tensor is run, in memory that is never touched."""
+    import triton.runtime.interpreter
+
+    rows, cols, cast = 2**16 + 64, 2**16, nc.Cast("e4m3", scale="delayed")
+    specs = Spec((rows, cols), "float16"), Spec((1, 3), "float32"), None, None, None
+    executable = dispatch.Dispatcher("cuda", "sm90").route(Quantize(cast, cast), specs, CPU)
+    (step,) = executable.program.steps
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x4000  # MAP_NORESERVE
+    x, codes, codes_t = (
+        np.frombuffer(mmap.mmap(-1, rows * cols * np.dtype(kind).itemsize, flags), kind)
+        for kind in (np.float16, np.uint8, np.uint8)
+    )
+    x[-1], state, scale = 1.5, np.float32([2, 0, 0]), np.zeros(1, np.float32)
+    builder = triton.runtime.interpreter.InterpreterBuilder
+    monkeypatch.setattr(
+        builder,
+        "set_grid_idx",
+        lambda self, *_: setattr(self, "grid_idx", (step.programs - 1, 0, 0)),
+    )
+    addresses = [a.ctypes.data_as(ctypes.c_void_p).value for a in (x, state, codes, scale, codes_t)]
+    one = Launch(step.kernel, 1, step.buffers, step.sizes)
+    executable.runtime.bind(one, 0)(0, *addresses)
+    assert (codes[-1], codes_t[-1], state[2]) == (0x44, 0x44, 1.5)
