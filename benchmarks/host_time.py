@@ -6,21 +6,23 @@ for their launches, and for the hand-over to autograd's thread.
 """
 
 import functools
+from typing import Any
 
 import torch
 
 import narrowcast.torch as te
 from narrowcast.cli.bench.workload import Variant, Workload, race
+from narrowcast.recipe import Recipe
 from narrowcast_backends import dispatch
 from narrowcast_core.recipes import RECIPES
 
-launches = []
+launches: list[object] = []
 
 
-def training(layer, size, recipe=None):
+def training(layer: Any, size: int, recipe: Recipe | None = None) -> Variant:
     x, g = torch.randn(size, size, requires_grad=True), torch.randn(size, size)
 
-    def step():
+    def step() -> None:
         launches.clear()
         x.grad = layer.weight.grad = None
         if recipe is None:
@@ -34,9 +36,9 @@ def training(layer, size, recipe=None):
     return Variant(step, {"launches": len(launches)})
 
 
-def main():
+def main() -> None:
     torch.set_num_threads(1)
-    dispatcher = dispatch.Dispatcher("cuda", "sm90")
+    dispatcher: Any = dispatch.Dispatcher("cuda", "sm90")
     dispatcher.backend.runtime.bind = lambda step, device: lambda *_: launches.append(step)
     variants = {"nn.Linear": lambda: training(torch.nn.Linear(4, 4, bias=False), 4)}
     for name in "delayed", "current", "row", "block":

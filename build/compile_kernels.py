@@ -190,10 +190,8 @@ def _check(arch: str, everything: bool, verbose: bool) -> bool:
                 if faults or verbose:
                     name = launch.kernel.function.__name__
                     print(f"{arch} {label} {name}: {usage}", *faults, sep="; ", flush=True)
-    seconds = time.perf_counter() - start
-    print(
-        f"{arch}, Triton {triton.__version__}: {len(seen)} kernels {'ok' if good else 'FAILED'} in {seconds:.0f} s"
-    )
+    seconds, verdict = time.perf_counter() - start, "ok" if good else "FAILED"
+    print(f"{arch}, Triton {triton.__version__}: {len(seen)} kernels {verdict} in {seconds:.0f} s")
     return good
 
 

@@ -95,7 +95,7 @@ class Dispatcher:
         self.backend = importlib.import_module(f"{__package__}.{vendor}.backend").BACKEND(runtime)
 
     def _insist(self, vendor: str) -> None:
-        """A backend that was asked for by name runs on its GPU, or in the interpreter, or raises."""
+        """A backend asked for by name runs on its GPU, or in the interpreter, or raises."""
         present = [gpu.arch for gpu in self.drivers[vendor].gpus] if vendor in self.drivers else []
         if not self.arch or self.arch in present:
             if self.backend is None:

@@ -40,7 +40,7 @@ class Modelled(Protocol):
 def view(address: int, shape: tuple[int, ...], dtype: str) -> Any:
     kind = np.dtype(dtype)
     memory = (ctypes.c_char * (math.prod(shape) * kind.itemsize)).from_address(address)
-    return np.frombuffer(memory, kind).reshape(shape)
+    return np.frombuffer(memoryview(memory), kind).reshape(shape)
 
 
 class Interpreter(Runtime):

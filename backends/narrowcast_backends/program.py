@@ -83,7 +83,7 @@ class Program:
         return Buffer(len(self.operands) + len(self.fresh) - 1, spec)
 
     def launch(self, function: Any, programs: int, tile: Tile, **arguments: Any) -> None:
-        """Lower-case arguments are buffers, then sizes; upper-case ones, and None, are constants."""
+        """Arguments are buffers, then sizes. Those in upper case, and None, are constants."""
         given = [(name, arguments.pop(name)) for name in function.arg_names]
         if arguments:
             raise TypeError(f"{function} has no argument {', '.join(arguments)}")

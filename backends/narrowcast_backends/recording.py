@@ -5,7 +5,7 @@ its launches, and no more.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, cast
 
 from narrowcast_backends.dispatch import Device, Dispatcher
@@ -30,6 +30,10 @@ class _StandIn:
     __getattr__ = __getitem__ = _refuse
 
 
+def _specs(arrays: Iterable[_StandIn | None]) -> Specs:
+    return tuple(x.spec if x else None for x in arrays)
+
+
 class Recording(NamedTuple):
     executable: Executable
     prelude: list[tuple[str, int, str]]
@@ -48,7 +52,7 @@ class _Recorder:
         self.calls: list[tuple[Op, Executable, list[_StandIn | None]]] = []
 
     def run(self, op: Op, *arrays: _StandIn | None) -> Arrays:
-        route = self._dispatcher.route(op, tuple(x and x.spec for x in arrays), self._device)
+        route = self._dispatcher.route(op, _specs(arrays), self._device)
         if not isinstance(route, Executable) or route.program.table is not None:
             _refuse()
         fresh = [_StandIn(spec) for spec in route.program.fresh]
@@ -71,7 +75,7 @@ class _Recorder:
 
     def program(self, results: Arrays) -> tuple[Program, Runtime]:
         position = {x: i for i, x in enumerate([*self.operands, *self.fresh]) if x}
-        program = Program(tuple(x and x.spec for x in self.operands), [x.spec for x in self.fresh])
+        program = Program(_specs(self.operands), [x.spec for x in self.fresh])
         for _, executable, buffers in self.calls:
             moved = [position[x] if x else -1 for x in buffers]
             program.steps += [

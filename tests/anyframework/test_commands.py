@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 
 import pytest
 
@@ -37,7 +38,7 @@ def test_info(capsys):
 @pytest.mark.backend
 def test_the_demo_learns_under_a_recipe(capsys, tmp_path, framework_name):
     (tmp_path / "t.txt").write_text(PROSE)
-    options = "--framework", framework_name, "--recipe", "delayed", "--steps", "12"
+    options = "--framework", framework_name, "--recipe", "current", "--steps", "12"
     report = report_of(
         capsys,
         "demo",
@@ -50,7 +51,7 @@ def test_the_demo_learns_under_a_recipe(capsys, tmp_path, framework_name):
     assert (report["framework"], report["backend"], report["recipe"]) == (
         framework_name,
         dispatch.current().name,
-        "delayed",
+        "current",
     )
     assert report["native"] == bool(dispatch.current().drivers)
     assert len(report["losses"]) == len(report["baseline_losses"]) == 12
@@ -122,17 +123,22 @@ def test_a_missing_framework_names_its_extra(missing):
 
 def test_availability_follows_the_architecture(framework_name):
     code = {
-        "torch": "from narrowcast.torch import *; print(is_fp8_available(), is_bf16_available(True),"
-        "fp8.check_mxfp8_support()[0], get_device_compute_capability()); autocast(recipe=R()).__enter__()",
-        "jax": "from narrowcast.jax import autocast; from narrowcast.jax.quantize import *; print(is_fp8_available()[0],"
-        "is_scaling_mode_supported(ScalingMode.NO_SCALING), is_fp8_available(ScalingMode.MXFP8_1D_SCALING)[0],"
-        "divmod(get_device_compute_capability(0), 10)); autocast(True, R()).__enter__()",
+        "torch": """
+            from narrowcast.torch import *
+            print(is_fp8_available(), is_bf16_available(True), fp8.check_mxfp8_support()[0], end="")
+            print("", get_device_compute_capability())
+        """,
+        "jax": """
+            from narrowcast.jax import autocast
+            from narrowcast.jax.quantize import *
+            print(is_fp8_available()[0], is_scaling_mode_supported(ScalingMode.NO_SCALING), end=" ")
+            print(is_fp8_available(ScalingMode.MXFP8_1D_SCALING)[0], end=" ")
+            print(divmod(get_device_compute_capability(0), 10))
+        """,
     }
-    done = python(
-        "-c",
-        "from narrowcast.recipe import MXFP8BlockScaling as R;" + code[framework_name],
-        arch="gfx942",
-    )
+    enter = "import narrowcast\nautocast(True, recipe=narrowcast.recipe.MXFP8BlockScaling())"
+    script = f"{textwrap.dedent(code[framework_name])}{enter}.__enter__()"
+    done = python("-c", script, arch="gfx942")
     assert done.stdout == "True (True, '') False (9, 4)\n"
     assert "MXFP8BlockScaling is not native on gfx942" in done.stderr
 

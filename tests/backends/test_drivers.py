@@ -16,7 +16,6 @@ VENDORS = {
     "cuda": ("cuda", "libcuda.so.1", "-DNVIDIA", "sm90", 256),
     "rocm": ("hip", "libamdhip64.so", "-DAMD", "gfx942", 512),
 }
-pytestmark = pytest.mark.bindings
 
 
 def address(position):
@@ -25,7 +24,7 @@ def address(position):
 
 @pytest.fixture(scope="module", params=VENDORS)
 def calls(request, tmp_path_factory):
-    """What the driver was asked, by label. Two processes share a cold cache, and have no compiler."""
+    """What the driver was asked, by label. Two processes with no compiler share a cold cache."""
     binding, library, flag, *_ = VENDORS[request.param]
     if not shutil.which("cc") or not importlib.util.find_spec(binding):
         pytest.skip(f"needs a C compiler for the mock, and narrowcast[{request.param}]")

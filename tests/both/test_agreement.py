@@ -15,7 +15,9 @@ from torch_support import linear, quantized, saved_tensors
 
 def as_bytes(x):
     return (
-        x.cpu().view(torch.uint8).numpy() if isinstance(x, torch.Tensor) else np.asarray(x)
+        x.cpu().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy()
+        if isinstance(x, torch.Tensor)
+        else np.asarray(x)
     ).tobytes()
 
 

@@ -76,7 +76,7 @@ class Driver(Runtime):
 
     def target(self, device: int) -> Target:
         target = find_target(TARGETS, self.gpus[device].arch)
-        # Triton 3.6 keeps the FP8 conversions of the first architecture that a process compiles for.
+        # Triton 3.6 keeps the FP8 conversions of the first target that a process compiles for.
         return replace(target, converts=()) if len({gpu.arch for gpu in self.gpus}) > 1 else target
 
     def activate(self, device: int) -> None:

@@ -65,8 +65,8 @@ def amax_kernel(
     x: tl.tensor, out: tl.tensor, out_t: tl.tensor,
     rows: tl.tensor, cols: tl.tensor, size: tl.tensor, size_t: tl.tensor,
     BY_ROW: tl.constexpr, BY_COL: tl.constexpr, HADAMARD: tl.constexpr, KEEP_NAN: tl.constexpr,
-    BY_ROW_T: tl.constexpr, BY_COL_T: tl.constexpr, HADAMARD_T: tl.constexpr, KEEP_NAN_T: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    BY_ROW_T: tl.constexpr, BY_COL_T: tl.constexpr, HADAMARD_T: tl.constexpr,
+    KEEP_NAN_T: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     best, best_t = tl.zeros([ROWS, COLS], tl.float32), tl.zeros([COLS, ROWS], tl.float32)
     for tile in range(

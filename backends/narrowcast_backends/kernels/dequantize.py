@@ -29,8 +29,8 @@ def load_values(
 
 @triton.jit
 def apply_scales(
-    v: tl.tensor, scale: tl.tensor, r: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor,
-    CAST: tl.constexpr,
+    v: tl.tensor, scale: tl.tensor, r: tl.tensor, left: tl.tensor, rows: tl.tensor,
+    stride: tl.tensor, CAST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     ROWS: tl.constexpr = v.shape[0]
     COLS: tl.constexpr = v.shape[1]

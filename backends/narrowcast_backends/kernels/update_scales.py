@@ -28,7 +28,7 @@ def _advance(
             if not MOST_RECENT:
                 amax = tl.maximum(amax, tl.max(tl.load(row + i, kept, 0.0)))
             newer = tl.load(row + i + 1, kept & (i + 1 < width), now)
-            tl.debug_barrier()  # The shift is in place: all of a block is read before any is written.
+            tl.debug_barrier()  # The shift is in place: a block is read whole, then written.
             tl.store(row + i, tl.where(kept, newer, 0.0), i < width)
         fitted = tl.minimum(scales.divide(TOP * HEADROOM, amax), FP32_MAX)
         tl.store(row + MULTIPLIER, tl.where(amax < float("inf"), fitted, s))

@@ -90,15 +90,15 @@ class Linear(Value):
     @functools.cached_property
     def _quantizers(self) -> tuple[_Quantizer, _Quantizer, _Quantizer, _Quantizer]:
         """For the input, the weight, the gradient, and a kept input."""
-        fprop = self.plan and self.plan.fprop
-        dgrad = self.plan.dgrad if self.plan and self.dx else None
-        wgrad = self.plan.wgrad if self.plan and self.dw else None
-        early, late = (None, wgrad) if self.keep_input else (wgrad, None)
+        plan, absent = self.plan, (None, None)
+        x, w = (plan.fprop.lhs, plan.fprop.rhs) if plan else absent
+        g, w_t = (plan.dgrad.lhs, plan.dgrad.rhs) if plan and plan.dgrad and self.dx else absent
+        g_t, x_t = (plan.wgrad.lhs, plan.wgrad.rhs) if plan and plan.wgrad and self.dw else absent
         return (
-            _Quantizer(fprop and fprop.lhs, early and early.rhs, INPUT),
-            _Quantizer(fprop and fprop.rhs, dgrad and dgrad.rhs, WEIGHT, swap=self.input_major),
-            _Quantizer(dgrad and dgrad.lhs, wgrad and wgrad.lhs, GRAD),
-            _Quantizer(None, late and late.rhs, INPUT),
+            _Quantizer(x, None if self.keep_input else x_t, INPUT),
+            _Quantizer(w, w_t, WEIGHT, swap=self.input_major),
+            _Quantizer(g, g_t, GRAD),
+            _Quantizer(None, x_t if self.keep_input else None, INPUT),
         )
 
     def delayed_maxima(self) -> tuple[float, ...]:

@@ -39,7 +39,7 @@ def carries_nan(cast: Cast) -> bool:
 def shard_multiples(rows: Cast | None, cols: Cast | None) -> dict[str, int]:
     """Shards must cut no block, and leave no padding in the middle of the whole."""
     multiples = {"r": 1, "c": 1}
-    for cast, (outer, inner) in zip((rows, cols), COPIES, strict=True):
+    for cast, outer, inner in (rows, "r", "c"), (cols, "c", "r"):
         if cast:
             multiples[outer] = math.lcm(multiples[outer], cast.block[0] or 1)
             multiples[inner] = math.lcm(multiples[inner], cast.block[1] or 1, cast.width(1))

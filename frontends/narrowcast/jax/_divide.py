@@ -15,7 +15,7 @@ def _fields(x: Array) -> tuple[Array, Array]:
 
 
 def corrected(a: Array, b: Array, quotient: Array) -> Array:
-    """`a / b` to the nearest, given an estimate, if all are positive and normal; else the estimate."""
+    """`a / b` to the nearest, from an estimate, which stands unless all are positive and normal."""
     (a_exponent, top), (b_exponent, bottom), (q_exponent, guess) = map(_fields, (a, b, quotient))
     smaller = (top < bottom).astype(jnp.int32)
     exponent = a_exponent - b_exponent + 127 - smaller

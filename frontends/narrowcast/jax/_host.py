@@ -21,7 +21,7 @@ _LAST_AXES = ((1,), (1,)), ((), ())
 
 
 def default_device() -> Any:
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     named = device is None or isinstance(device, str)
     return jax.local_devices(backend=device)[0] if named else device
 

@@ -78,8 +78,9 @@ def _linear_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
     layer = Linear(site.plan, x.dtype.name, dx, dw, db, input_major=True)
     if state is not None and dw and not any(p.perturbed for p in primals[3].values()):
         warnings.warn(
-            "delayed scales will never move: the gradient is not taken with respect to their state. "
-            "Differentiate all the variables, and keep that part of the gradient as the next state",
+            "delayed scales will never move: the gradient is not taken with respect to their "
+            "state. Differentiate all the variables, and keep that part of the gradient as the "
+            "next state",
             stacklevel=2,
         )
     y, saved, updated, recorded = _forward(site, layer, x, w, bias, state, seed)

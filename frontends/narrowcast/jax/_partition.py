@@ -94,7 +94,7 @@ def _assign(
         )
         entry = (*operand.sharding.spec, *[None] * len(labels))[labels.index(letter)]
         names: tuple[str, ...] = ()
-        for name in entry if isinstance(entry, tuple) else (entry,) * (entry is not None):
+        for name in filter(None, entry if isinstance(entry, tuple) else (entry,)):
             if name not in taken and count % math.prod(mesh.shape[n] for n in (*names, name)) == 0:
                 names += (name,)
         chosen[letter] = names
@@ -153,8 +153,8 @@ def vary(x: Array, axes: frozenset[str]) -> Array:
 
 def explicit_spec(x: Array) -> tuple[Any, ...]:
     """The Explicit mesh axes of each axis of `x`, which are part of its type."""
-    spec = tuple(jax.typeof(x).sharding.spec)
-    return spec + (None,) * (x.ndim - len(spec))
+    spec = jax.typeof(x).sharding.spec
+    return *spec, *[None] * (x.ndim - len(spec))
 
 
 def automatically(function: Callable[..., Any], arguments: Sequence[Any], out: Any) -> Any:

@@ -3,7 +3,9 @@
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import MutableMapping
 from functools import lru_cache
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -66,7 +68,7 @@ class Backward(Pending):
     """One outermost backward pass, including those that reentrant checkpoints run inside it."""
 
     # The engine's callback holds the only reference, so a pass that fails leaves nothing open.
-    _open: "weakref.WeakValueDictionary[int, Backward]" = weakref.WeakValueDictionary()
+    _open: ClassVar[MutableMapping[int, "Backward"]] = weakref.WeakValueDictionary()
     _lock = threading.Lock()
 
     def __init__(self, thread: int) -> None:

@@ -163,7 +163,7 @@ def run_pass(
     When eager, and where it can be, it is one recorded Program.
     """
     arrays = [x, state, *rest]
-    recording, delayed = None, []
+    recording = None
     if is_eager(x):
         recording, delayed = _record(dispatch.current(), function, static, *signature(arrays))
     if recording is None:

@@ -175,7 +175,7 @@ def linear(
         if delayed and tape and tape.outer.region:
             tape.outer.region.needs_grad = True
         call = _Call(layer, tape, state, key, Fused(*fused) if fused and dw else None)
-        y = _Linear.apply(rows, w, bias, ticket, codes, call)
+        y = _Linear.apply(rows, w, bias, ticket, codes, call)  # type: ignore[no-untyped-call]
     else:
         y = run_pass(_forward, layer, rows, state, w, bias, key, *codes)[0]
     return y if x.dim() == 2 else y.view(*x.shape[:-1], w.shape[0]), cached if cache else None

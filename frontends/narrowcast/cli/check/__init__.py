@@ -87,8 +87,9 @@ def render(report: dict[str, Any]) -> str:
     runs = report["runs"]
     if report["ok"] and not any(entry["passed"] for entry in runs):
         return (
-            f"{info.describe(report)}\n\nNo GPU was found, so nothing was checked. To check a backend in "
-            "Triton's interpreter, set NARROWCAST_BACKEND and NARROWCAST_ARCH."
+            f"{info.describe(report)}\n\nNo GPU was found, so nothing was checked. "
+            "To check a backend in Triton's interpreter, set NARROWCAST_BACKEND "
+            "and NARROWCAST_ARCH."
         )
     rows = [
         (

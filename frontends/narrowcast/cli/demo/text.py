@@ -40,7 +40,8 @@ def read(path: Path) -> bytes:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         raise ValueError(
-            f"--text {name} is not {error.encoding.upper()} text (byte {error.start}); save it as UTF-8"
+            f"--text {name} is not {error.encoding.upper()} text (byte {error.start}); "
+            "save it as UTF-8"
         ) from error
     if "\0" in text:
         raise ValueError(

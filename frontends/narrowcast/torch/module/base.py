@@ -53,7 +53,7 @@ class TransformerEngineBaseModule(torch.nn.Module):
         state = self._scaling
         self._scaling, self._cached = state.new_empty(0), None
         try:
-            super()._apply(fn, recurse)
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
             device = self._scaling.device
             self._scaling = fresh_state(device) if state.is_meta else state.to(device)

@@ -120,7 +120,8 @@ class Linear(TransformerEngineBaseModule):
         parts, device = _parts(parameters_split, out_features), _device(device)
         if fuse_wgrad_accumulation and len(parts) > 1:
             raise ValueError(
-                f"fuse_wgrad_accumulation=True needs one weight; drop parameters_split={parameters_split!r}"
+                f"fuse_wgrad_accumulation=True needs one weight; "
+                f"drop parameters_split={parameters_split!r}"
             )
         super().__init__(device)
         self.in_features, self.out_features, self.name = in_features, out_features, name
@@ -158,7 +159,8 @@ class Linear(TransformerEngineBaseModule):
 
     def extra_repr(self) -> str:
         label = "" if self.name is None else f", name={self.name!r}"
-        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.use_bias}{label}"
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.use_bias}{label}"
 
     def _stacked(self, names: list[str]) -> Tensor:
         if len(names) == 1:
@@ -171,7 +173,8 @@ class Linear(TransformerEngineBaseModule):
             raise TypeError(f"the input must be a tensor; got {type(inp).__name__}")
         if inp.dim() == 0 or inp.shape[-1] != weight.shape[1]:
             raise ValueError(
-                f"the input's last axis must be in_features={weight.shape[1]}; got shape {tuple(inp.shape)}"
+                f"the input's last axis must be in_features={weight.shape[1]}; "
+                f"got shape {tuple(inp.shape)}"
             )
         device = inp.device
         if device != weight.device:
@@ -194,8 +197,8 @@ class Linear(TransformerEngineBaseModule):
         fp8_output: bool = False,
         fp8_grad: bool = False,
     ) -> Tensor | tuple[Tensor, Tensor]:
-        """`is_first_microbatch`: True quantizes the weight and keeps it, False reuses that, and None
-        quantizes it on every call. With fused accumulation, True also overwrites `main_grad`."""
+        """`is_first_microbatch`: True quantizes the weight and keeps it, False reuses that, and
+        None quantizes it on every call. With fused accumulation, True overwrites `main_grad`."""
         if fp8_output or fp8_grad:
             check_defaults("Linear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
         weight = self._stacked(self.weight_names)
