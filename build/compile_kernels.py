@@ -22,6 +22,7 @@ import triton
 from narrowcast_backends.backend import lower
 from narrowcast_backends.compiler import compile_kernel
 from narrowcast_backends.cuda.targets import TARGETS as NVIDIA
+from narrowcast_backends.kernels import pad
 from narrowcast_backends.kernels.matmul import is_native
 from narrowcast_backends.program import Kernel, Launch
 from narrowcast_backends.rocm.targets import TARGETS as AMD
@@ -108,7 +109,7 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
 
 def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
     arch = target.arch
-    if isinstance(op, Matmul):
+    if isinstance(op, Matmul) and kernel == "matmul_kernel":
         if not is_native(op.product, arch):
             return [_for(_BF16_PRODUCT, arch)]
         names = {"e4m3": "fp8", "e5m2": "bf8"} if arch in AMD else {}
@@ -182,7 +183,9 @@ def _check(arch: str, everything: bool, verbose: bool) -> bool:
     seen: set[Kernel] = set()
     good, start = True, time.perf_counter()
     for label, op, specs in _cases(arch, everything):
-        for launch in lower(op, specs, TARGETS[arch]).steps:
+        program = lower(op, specs, TARGETS[arch])
+        pad.append(program, program.allocate(Spec((2, 3), "float32")), 4)  # cuBLASLt's helper.
+        for launch in program.steps:
             if isinstance(launch, Launch) and launch.kernel not in seen:
                 seen.add(launch.kernel)
                 faults, usage = _faults(op, launch, TARGETS[arch])

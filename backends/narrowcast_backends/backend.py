@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-import contextlib
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from narrowcast_backends import portable
 from narrowcast_backends.kernels import amax, dequantize, matmul, quantize, update_scales
 from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable, Launcher, Route, Runtime
-from narrowcast_backends.target import DeclinedError, Target
+from narrowcast_backends.target import DeclinedError, RefusedError, Target
 from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.dequantize import Dequantize
@@ -41,17 +41,31 @@ class Backend(abc.ABC):
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
+        self.refusals: list[str] = []
+        """Products that the BLAS should have taken, and why it did not."""
 
     @abc.abstractmethod
     def blas(self, op: Matmul, specs: Specs, device: int) -> Route:
         """The product by the vendor's library, or DeclinedError."""
 
+    def _note_refusal(self, op: Matmul, reason: str) -> None:
+        sides = " by ".join(f"{c.format} {c.block}" for c in (op.product.lhs, op.product.rhs))
+        if (note := f"{sides} to {op.dtype}: {reason}") not in self.refusals:
+            self.refusals.append(note)
+            warnings.warn(
+                f"using the slower Triton product for {note}", RuntimeWarning, stacklevel=2
+            )
+
     def route(self, op: Op, specs: Specs, device: int, tuned: bool = True) -> Route:
         """The fastest way to run `op`, or DeclinedError. Untuned, it is the same on any vendor."""
         target = self.runtime.target(device)
         if isinstance(op, Matmul):
-            with contextlib.suppress(DeclinedError):
+            try:
                 return self.blas(op, specs, device) if tuned else portable.route(op, specs, target)
+            except RefusedError as reason:
+                self._note_refusal(op, str(reason))
+            except DeclinedError:
+                pass  # The Triton product is the usual route for these.
         executable = Executable(lower(op, specs, target), self.runtime, device)
         if not isinstance(op, Amax):
             return executable

@@ -72,12 +72,14 @@ class Executable:
     """A Program and the runtime for it. Each device binds the steps once."""
 
     def __init__(self, program: Program, runtime: Runtime, device: int) -> None:
-        self.program, self.runtime, self.device = program, runtime, device
+        self.program, self.runtime = program, runtime
         self.prepared: Any = None  # The frontend's, for what it works out once.
         self._calls: dict[int, list[tuple[Call, _Picker]]] = {}
-        self._bind(device)
+        self.bind(device)
 
-    def _bind(self, device: int) -> list[tuple[Call, _Picker]]:
+    def bind(self, device: int) -> list[tuple[Call, _Picker]]:
+        if device in self._calls:
+            return self._calls[device]
         calls = [
             (self.runtime.bind(step, device), _picker(step.buffers)) for step in self.program.steps
         ]
@@ -88,7 +90,7 @@ class Executable:
 
     def run(self, device: int, stream: int, addresses: Sequence[int]) -> None:
         """`device` must be active."""
-        for call, pick in self._calls.get(device) or self._bind(device):
+        for call, pick in self.bind(device):
             call(stream, *pick(addresses))
 
 

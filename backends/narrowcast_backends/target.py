@@ -9,6 +9,10 @@ class DeclinedError(Exception):
     """This way of running an op cannot serve these operands; the message says why."""
 
 
+class RefusedError(DeclinedError):
+    """The vendor's library was expected to serve these operands, and would not."""
+
+
 class Tile(NamedTuple):
     """What one program works on, and with how many warps."""
 

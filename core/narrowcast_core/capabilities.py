@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError
-from narrowcast_core.plan import Plan, Product, Recipe, check_recipe
+from narrowcast_core.plan import Plan, Product, Recipe, Setting, check_recipe
 from narrowcast_core.recipes import RECIPES
 
 Version: TypeAlias = tuple[int, ...]
@@ -132,11 +132,14 @@ class Capabilities:
 
     def resolve(self, recipe: Recipe, emulate: bool = False) -> Plan:
         """The plan to run here. A GPU emulates only when `emulate` allows it; a CPU always does."""
-        plan = self._adapt(recipe)
-        if not emulate and self.arch != CPU and (reason := self._reason(plan)):
+        return self.admit(Setting.of(recipe, emulate))
+
+    def admit(self, setting: Setting) -> Plan:
+        plan = self._adapt(setting.plan)
+        if not setting.emulate and self.arch != CPU and (reason := self._reason(plan)):
             names = [name for name, known in RECIPES.items() if self.supports(known)]
             raise UnsupportedError(
-                f"{type(recipe).__name__} is not native on {self.arch}: {reason}. "
+                f"{setting.label} is not native on {self.arch}: {reason}. "
                 f"Native recipes: {', '.join(names) or 'none'}. "
                 "Pass emulate=True to get the same numbers without the speed."
             )

@@ -52,12 +52,12 @@ class Cast:
         check_flag("stochastic", self.stochastic)
         if not isinstance(self.block, tuple | list) or len(self.block) != 2:
             raise ValueError(f"block must be a pair (rows, cols); got {self.block!r}")
-        for side in self.block:
-            check_integer(f"each side of block={self.block!r}", side, 0, 2**31 - 1)
+        name = f"each side of block={self.block!r}"
+        block = tuple(check_integer(name, side, 0, 2**31 - 1) for side in self.block)
         epsilon = self.amax_epsilon
         if not isinstance(epsilon, int | float) or not 0 <= epsilon <= FP32_MAX:
             raise ValueError(f"amax_epsilon must be a finite number, 0 or more; got {epsilon!r}")
-        object.__setattr__(self, "block", tuple(self.block))
+        object.__setattr__(self, "block", block)
         object.__setattr__(self, "amax_epsilon", float(epsilon))
         if conflict := self._conflict():
             raise ValueError(f"scale={self.scale!r} {conflict}")

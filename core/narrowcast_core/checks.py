@@ -1,6 +1,7 @@
 """Checks of users' arguments. Every message names the value and the way out."""
 
 from collections.abc import Collection
+from numbers import Integral
 
 
 class UnsupportedError(NotImplementedError, ValueError):
@@ -18,9 +19,11 @@ def check_flag(name: str, value: object) -> None:
     check_choice(name, value, (False, True))
 
 
-def check_integer(name: str, value: object, low: int, high: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+def check_integer(name: str, value: object, low: int, high: int) -> int:
+    """Returns it as Python's own, since it may be NumPy's."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         raise ValueError(f"{name} must be an integer from {low} to {high}; got {value!r}")
+    return int(value)
 
 
 def check_defaults(owner: str, **arguments: tuple[object, object]) -> None:

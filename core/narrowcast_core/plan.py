@@ -5,10 +5,12 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
+from typing import NamedTuple
 
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import check_flag
 from narrowcast_core.numerics.delayed import History
+from narrowcast_core.value import Value
 
 
 def _check_type(name: str, value: object, kind: type, optional: bool = False) -> None:
@@ -60,8 +62,8 @@ class Recipe(abc.ABC):
         """The recipe's casts, before they are adapted to an architecture."""
 
 
-@dataclass(frozen=True)
-class Plan(Recipe):
+@dataclass(frozen=True, eq=False)
+class Plan(Recipe, Value):
     """A recipe spelled out, for input `X`, weight `W` and output gradient `G`.
 
     Args:
@@ -91,6 +93,16 @@ class Plan(Recipe):
         if self.history != History() and not self.delayed:
             raise ValueError(f"history={self.history} needs a Cast with scale='delayed'")
 
+        for name, product, forward in (
+            ("dgrad", self.dgrad, self.fprop.rhs),
+            ("wgrad", self.wgrad, self.fprop.lhs),
+        ):
+            # Otherwise a pass that needs no gradient, like a checkpoint's first, would see no amax.
+            if product and product.rhs.delayed and not forward.delayed:
+                raise ValueError(
+                    f"{name}.rhs can be delayed only if fprop's cast of that tensor is"
+                )
+
     def plan(self) -> Plan:
         return self
 
@@ -111,6 +123,20 @@ class Plan(Recipe):
     def as_fnuz(self) -> Plan:
         dgrad, wgrad = (product and product.as_fnuz() for product in (self.dgrad, self.wgrad))
         return replace(self, fprop=self.fprop.as_fnuz(), dgrad=dgrad, wgrad=wgrad)
+
+
+class Setting(NamedTuple):
+    """A recipe as it stood when it was chosen. It is hashable, whatever the user's class is."""
+
+    plan: Plan
+    label: str
+    emulate: bool
+
+    @staticmethod
+    def of(recipe: Recipe, emulate: bool) -> Setting:
+        plan = recipe.plan()
+        _check_type("what a recipe's plan() returns", plan, Plan)
+        return Setting(plan, type(recipe).__name__, emulate)
 
 
 def check_recipe(recipe: object) -> Recipe:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import enum
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -121,7 +121,8 @@ class DelayedScaling(_Named):
 
     def _build(self) -> Plan:
         check_flag("reduce_amax", self.reduce_amax)
-        object.__setattr__(self, "override_linear_precision", tuple(self.override_linear_precision))
+        if isinstance(override := self.override_linear_precision, Iterable):
+            object.__setattr__(self, "override_linear_precision", tuple(override))
         check_defaults(
             "DelayedScaling",
             backward_override=(self.backward_override, None),

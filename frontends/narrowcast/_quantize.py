@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+from numbers import Real
 from typing import Any
 
 from narrowcast_core import quantized
@@ -24,12 +25,14 @@ def quantize(x: Any, cast: Cast, *, multiplier: Any = None, seed: Any = None) ->
         raise TypeError(f"cast must be a narrowcast.Cast, such as Cast('e4m3'); got {cast!r}")
     if multiplier is not None and not cast.delayed:
         raise ValueError(f"multiplier={multiplier!r} needs scale='delayed', not {cast.scale!r}")
-    if isinstance(multiplier, int | float) and not 0 < multiplier <= FP32_MAX:
-        raise ValueError(f"multiplier must be positive and finite; got {multiplier!r}")
+    if isinstance(multiplier, Real):
+        multiplier = float(multiplier)
+        if not 2.0**-126 <= multiplier <= FP32_MAX:
+            raise ValueError(f"multiplier must be a positive, normal float32; got {multiplier!r}")
     if (seed is not None) != cast.stochastic:
         raise ValueError(f"a seed goes with stochastic=True, and only with it; got seed={seed!r}")
-    if isinstance(seed, int | float):
-        check_integer("seed", seed, 0, 2**31 - 1)
+    if isinstance(seed, Real):
+        seed = check_integer("seed", seed, 0, 2**31 - 1)
     for framework, kind in ("torch", "Tensor"), ("jax", "Array"):
         if isinstance(x, getattr(sys.modules.get(framework), kind, ())):
             host = importlib.import_module(f"narrowcast.{framework}._host").HOST

@@ -38,7 +38,7 @@ def test_info(capsys):
 @pytest.mark.backend
 def test_the_demo_learns_under_a_recipe(capsys, tmp_path, framework_name):
     (tmp_path / "t.txt").write_text(PROSE)
-    options = "--framework", framework_name, "--recipe", "current", "--steps", "12"
+    options = "--framework", framework_name, "--recipe", "delayed", "--steps", "12"
     report = report_of(
         capsys,
         "demo",
@@ -51,7 +51,7 @@ def test_the_demo_learns_under_a_recipe(capsys, tmp_path, framework_name):
     assert (report["framework"], report["backend"], report["recipe"]) == (
         framework_name,
         dispatch.current().name,
-        "current",
+        "delayed",
     )
     assert report["native"] == bool(dispatch.current().drivers)
     assert len(report["losses"]) == len(report["baseline_losses"]) == 12
@@ -147,7 +147,7 @@ def test_check_passes_and_then_catches_a_wrong_kernel(capsys, monkeypatch, frame
     from narrowcast_backends.kernels import quantize
 
     every = cases.Suite.__iter__
-    wanted = "quantize block input (32, 128) bfloat16", "matmul current (32, 128, 32) bfloat16 bias"
+    wanted = "quantize block input (32, 128) bfloat16", "matmul row (131, 150, 48) bfloat16 bias"
     monkeypatch.setattr(
         cases.Suite, "__iter__", lambda self: (c for c in every(self) if c.name in wanted)
     )

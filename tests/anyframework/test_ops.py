@@ -55,9 +55,8 @@ def test_every_op_matches_the_reference(framework, framework_name, path):
     if dispatcher.backend is None or (path == "portable" and dispatcher.name == "rocm"):
         pytest.skip("it would be compared with itself, or has just been")
     cases = list(Suite(framework, nc.capabilities().arch, INTERPRETED_SHAPES))
-    if path == "portable":  # The rest take the same route on both paths.
-        served = "delayed", "current", "row"
-        cases = [case for case in cases if case.is_product and case.name.split()[1] in served]
+    if path == "portable":
+        cases = [case for case in cases if case.portable]
     if framework_name == "jax":  # The kernels are PyTorch's too, and XLA compiles for each case.
         cases = cases[::7]
     with dispatch.using(dispatcher if path == "tuned" else dispatcher.portable()):

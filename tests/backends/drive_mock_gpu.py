@@ -1,5 +1,6 @@
 """Runs ops on the second mock GPU. Buffer `i` of a program is at address 4096 (i + 1)."""
 
+import ctypes
 import json
 import os
 import sys
@@ -31,6 +32,7 @@ def product(label, spec, m, n, dtype, bias=None, into=None):
     run(label, Matmul(spec, dtype), *spec.lhs.stored(m, 512), *spec.rhs.stored(n, 512), bias, into)
 
 
+ctypes.CDLL(sys.argv[1])  # As a framework would have. Another copy is on the search path.
 dispatcher, here = dispatch.current(), nc.capabilities()
 say(
     "found",
@@ -56,3 +58,5 @@ if dispatcher.name == "cuda":
     product("block", block.fprop, 256, 384, "float16")
 for rows in 256, 77:
     product(f"refused, {rows} rows", block.fprop, rows - rows % 8, 1008, "bfloat16")
+say("begin", label="end")
+say("refusals", notes=dispatcher.backend.refusals)

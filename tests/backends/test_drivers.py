@@ -31,16 +31,17 @@ def calls(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     build = ["cc", "-shared", "-fPIC", flag, HERE / "mock_gpu.c", "-o", folder / library, "-ldl"]
     subprocess.run(build, check=True)
+    (folder / "lib").mkdir()
+    shutil.copy(folder / library, folder / "lib")
     environment = {k: v for k, v in os.environ.items() if not k.startswith("NARROWCAST")} | {
         "NARROWCAST_BACKEND": request.param,
         "LD_LIBRARY_PATH": str(folder),
+        "ROCM_PATH": str(folder),
         "PATH": str(folder),
         "TRITON_CACHE_DIR": str(folder / "cache"),
     }
     command = [
         sys.executable,
-        "-W",
-        "error::RuntimeWarning",
         HERE / "drive_mock_gpu.py",
         folder / library,
     ]
@@ -93,6 +94,7 @@ def test_what_the_blas_refuses_goes_to_the_triton_product(calls):
     assert launch["name"] == "matmul_kernel"
     if calls["vendor"] == "cuda":  # It needs more than the default 48 KiB of shared memory.
         assert before[-1] == {"call": "attribute", "values": [8, launch["shared"], 1]}
+        assert "no algorithm" in calls["end"][0]["notes"][0]
 
 
 def test_cublaslt_descriptors(calls):

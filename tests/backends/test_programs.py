@@ -64,6 +64,10 @@ def test_kernels_do_not_depend_on_the_row_count(name):
     assert kernels == kernels[:1] * 4
 
 
+def test_a_width_whose_scales_need_padding_is_still_one_program():
+    assert names(step_program("block", 128, 768, 512)).count("pad") == 1
+
+
 def test_all_layers_update_in_one_launch():
     target = dispatch.Dispatcher("rocm", "gfx942").backend.runtime.target(0)
     assert names(lower(UpdateScales(History(), (240.0, 240.0, 0.0)), (STATE,) * 500, target)) == [

@@ -10,7 +10,7 @@ from narrowcast_core.capabilities import Capabilities
 from support import RECIPES
 
 FP8 = {"delayed", "current", "row", "block"}
-E4, E5 = nc.Cast("e4m3"), nc.Cast("e5m2")
+E4, E5, DELAYED = nc.Cast("e4m3"), nc.Cast("e5m2"), nc.Cast("e4m3", scale="delayed")
 
 
 def summary(plan):
@@ -97,6 +97,7 @@ def test_options_take_effect():
         (lambda: nc.Cast("e4m3", (1, 32), "delayed"), r"block \(0, 0\)"),
         (lambda: nc.Cast("e4m3", (1, 32), "mx_floor", 1e-3), "amax_epsilon"),
         (lambda: r.Product(nc.Cast("e4m3", hadamard="plain"), E4), "Hadamard"),
+        (lambda: r.Plan(r.Product(E4, E4), None, r.Product(E4, DELAYED)), "wgrad.rhs"),
         (lambda: r.Plan(E4, None, None), "fprop must be a Product"),
         (lambda: nc.capabilities("sm90").supports("row"), "got 'row'"),
     ],

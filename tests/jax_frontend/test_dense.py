@@ -137,3 +137,20 @@ def test_an_approximate_division_is_corrected(ulps):
 def test_bad_input_is_named(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+def test_a_second_derivative_is_refused():
+    def slope(w):
+        return jax.grad(lambda x: layer(x, w, None, quantizers("current")).sum())(
+            normal(3, 24)
+        ).sum()
+
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        jax.eval_shape(jax.grad(slope), W)
+
+
+def test_strict_promotion_settings():
+    with jax.numpy_rank_promotion("raise"):
+        for name in "delayed", "nvfp4":
+            operands = normal(3, 40), normal(3, 24), W, BIAS, quantizers(RECIPES[name])
+            assert jax.eval_shape(step(layer), *operands)[0].shape == (3, 40)

@@ -117,12 +117,13 @@ def test_nnx(name):
     def train(model):
         wanted = nnx.DiffState(0, (nnx.Param, te.nnx.Scaling))
         gradients = nnx.grad(lambda m: (m(X) + m(X / 2)).sum(), argnums=wanted)(model)
-        if name == "delayed":
-            nnx.update(model, nnx.filter_state(gradients, te.nnx.Scaling))
+        states = nnx.filter_state(gradients, te.nnx.Scaling), nnx.state(model, te.nnx.Scaling)
+        nnx.update(model, te.next_state(*states))
         return gradients["kernel"][...]
 
     with quantized(name):
         dw = [train(model) for _ in range(2)][-1]
+    train(model)  # A step with quantization off leaves the state as it is.
     assert 0 < oracle.error(dw, 1.5 * X.T @ np.ones((7, 40))) < 0.1
     assert amaxes(model.x_amax_history[...]) == [np.abs(X).max()] * 2 * (name == "delayed")
 

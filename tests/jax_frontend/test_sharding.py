@@ -1,5 +1,7 @@
 """On four devices: the same results as on one, and no gather that high precision lacks."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -85,3 +87,28 @@ def test_shard_map_sums_gradients_and_takes_the_largest_amax(name):
     want = jax.jit(step(lambda x, w, q: layer(x, w, None, q)))(g, x, w, q)
     assert_same_up_to_summation(jax.jit(step(mapped))(*placed, w, q), want)
     assert np.any(want[2])
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "specs"),
+    [
+        ("current", (32, 120, 120), (P(None, "all"), P(None, "all"), P("all"))),  # Padded axes.
+        ("current", (96, 32, 32), (P("all"), P("all"), P())),  # Six runs of 16 rows, four devices.
+        ("mxfp4", (120, 128, 32), (P(), P("all"), P("all"))),
+    ],
+)
+def test_awkward_shards(name, sizes, specs):
+    (m, k, n), mesh = sizes, jax.make_mesh((4,), ("all",), (AxisType.Auto,))
+    arrays, q = (normal(m, n, seed=1), normal(m, k), normal(k, n, seed=2)), quantizers(name)
+    placed = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
+    run = jax.jit(step(lambda x, w: layer(x, w, None, q)))
+    assert_same_up_to_summation(run(*placed), run(*arrays))
+
+
+def test_a_partly_manual_shard_map():
+    x, w, q = normal(64, 32), normal(32, 64), quantizers("row")
+    mesh, placed = place([x, w], [P("data"), P(None, "model")])
+    whole = functools.partial(layer, bias=None, q=q)
+    specs = {"in_specs": (P("data"), P()), "out_specs": P("data")}
+    mapped = jax.shard_map(whole, mesh=mesh, axis_names={"data"}, **specs)
+    assert_same_up_to_summation(jax.jit(mapped)(*placed), whole(x, w))

@@ -85,3 +85,13 @@ def test_training_without_the_state_warns():
     q = quantizers("delayed")
     with pytest.warns(UserWarning, match="will never move"):
         jax.grad(lambda w: layer(XS[0], w, None, q).sum())(W)
+
+
+def test_a_branch_that_was_not_taken_keeps_its_state():
+    gradient = jax.jit(
+        jax.grad(lambda q, taken: jax.lax.cond(taken, use, lambda *_: 0.0, XS[1], q))
+    )
+    q = quantizers("delayed")
+    for taken in True, False, True:
+        q = te.next_state(gradient(q, taken), q)
+    assert amaxes(q.x.amax_history) == [8, 8]

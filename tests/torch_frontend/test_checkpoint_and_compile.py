@@ -205,6 +205,7 @@ def test_autocast_inside_the_compiled_function():
 
     for name in "current", "block", "current":
         assert_equal(compiled(forward)(x, RECIPES[name]), within(name, twin)(x))
+    assert_equal(compiled(within("row", model))(x), within("row", twin)(x))
     with pytest.raises(torch._dynamo.exc.Unsupported, match="around the compiled function"):
         compiled(forward)(x, RECIPES["delayed"])
     for _ in range(2):

@@ -1,8 +1,12 @@
 """Cached weights, and gradients that accumulate in `main_grad`."""
 
+import functools
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
+from narrowcast.recipe import DelayedScaling
 from support import every_recipe, limits
 from torch_support import (
     assert_equal,
@@ -137,3 +141,54 @@ def test_a_frozen_layer_needs_no_main_grad_and_saves_no_input(name):
 def test_a_missing_main_grad_is_named():
     with pytest.raises(RuntimeError, match=r"main_grad .* \(40, 24\); got None"):
         linear(fuse_wgrad_accumulation=True)(randn(3, 24)).sum().backward()
+
+
+WRAPPERS = {
+    "eager": lambda f: f,
+    "compiled": lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"),
+    "checkpoint": lambda f: functools.partial(checkpoint, f, use_reentrant=False),
+    "reentrant": lambda f: functools.partial(checkpoint, f, use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_microbatches_and_equal_calls_that_share_one_backward(wrapper):
+    torch.compiler.reset()
+    layer, x = fused(), randn(7, 24, grad=True)
+    twice = WRAPPERS[wrapper](lambda x, first: layer(x, first) + layer(x, first))
+    for _ in range(2):
+        with quantized("current"):
+            loss = sum(twice(x, i == 0).sum() for i in range(3))
+        loss.backward()
+        once = step(linear(), "current", x, x.new_ones(7, 40))[2]
+        assert error(layer.weight.main_grad, 6 * once) < 1e-6
+
+
+def test_asking_for_the_inputs_gradient_leaves_main_grad_alone():
+    layer, x = fused(), randn(7, 24, grad=True)
+    with quantized("current"):
+        (dx,) = torch.autograd.grad(layer(x), x, randn(7, 40, seed=9))
+    assert_equal(dx, step(linear(), "current", x)[1])
+    assert not layer.weight.main_grad.any()
+
+
+@pytest.mark.parametrize("wrapper", ["checkpoint", "reentrant"])
+def test_a_replay_uses_the_cached_weight_of_its_original(wrapper):
+    def run(wrap):
+        layer, x = linear(), randn(7, 24, grad=True)
+        step(layer, "delayed", x, is_first_microbatch=True)
+        with quantized("delayed"):
+            y = wrap(layer)(x, False)
+        step(layer, "delayed", x, is_first_microbatch=True)
+        y.sum().backward()
+        return x.grad
+
+    assert_equal(run(WRAPPERS[wrapper]), run(WRAPPERS["eager"]))
+
+
+def test_what_inference_mode_made_serves_training():
+    recipe, layer, x = DelayedScaling(amax_history_len=1500), linear(), randn(7, 24)
+    with torch.inference_mode(), quantized(recipe):
+        y = layer(x, True)
+    assert_equal(step(layer, recipe, x, is_first_microbatch=False)[0], y)
+    layer.load_state_dict(layer.state_dict())

@@ -2,16 +2,19 @@
 
 import copy
 import io
+import pickle
 import threading
+from dataclasses import dataclass
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import narrowcast.torch as te
 import oracle
-from narrowcast.recipe import DelayedScaling, Float8CurrentScaling, Format
+from narrowcast.recipe import DelayedScaling, Float8CurrentScaling, Format, Recipe
 from narrowcast.torch.fp8 import FP8GlobalStateManager
-from support import every_recipe, plan_here
+from support import RECIPES, every_recipe, plan_here
 from torch_support import (
     DEVICE,
     assert_equal,
@@ -203,3 +206,60 @@ def test_threads_keep_their_own_recipes():
     for i, name in enumerate(names):
         alone = mlp()
         assert_equal(results[i], [step(alone, name, x * size) for size in (1, 2, 3)])
+
+
+def test_new_weights_without_a_state_start_their_scales_afresh():
+    layer = linear()
+    step(layer, "delayed", randn(7, 24))
+    layer.load_state_dict({"bias": layer.bias}, strict=False)
+    assert scales(layer) != [1, 1, 1]
+    layer.load_state_dict(torch.nn.Linear(24, 40).state_dict())
+    assert scales(layer) == [1, 1, 1]
+
+
+def test_a_state_that_overflowed_in_half_precision_is_refused():
+    layer = linear()
+    step(layer, "delayed", randn(7, 24), randn(7, 40) / 100)
+    with pytest.raises(ValueError, match="not positive and finite"):
+        layer.load_state_dict({key: value.half() for key, value in layer.state_dict().items()})
+
+
+def test_evaluating_inside_a_reentrant_checkpoint_moves_no_scale():
+    layer = linear()
+    with torch.no_grad():
+        checkpoint(quantized("delayed")(layer), randn(7, 24, grad=True), use_reentrant=True)
+    assert scales(layer) == [1, 1, 1]
+
+
+def test_leaving_meta_keeps_ties_and_attributes():
+    a, b = linear(device="meta", bias=False), linear(device="meta")
+    b.weight, a.weight.label = a.weight, "tied"
+    a.reset_parameters()
+    b.reset_parameters()
+    assert b.weight is a.weight
+    assert (b.weight.label, b.weight.device, a.bias.device) == ("tied", DEVICE, DEVICE)
+
+
+def test_a_lambda_initialiser_survives_a_copy_and_does_not_stop_a_save():
+    layer = te.Linear(4, 4, init_method=lambda w: w.fill_(2))
+    twin, loaded = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    twin.weight.data.zero_()
+    twin.reset_parameters()
+    assert_equal([twin.weight, loaded.weight], [layer.weight] * 2)
+    with pytest.raises(RuntimeError, match="could not be saved"):
+        loaded.reset_parameters()
+
+
+def test_a_users_recipe_class_is_read_at_each_entry():
+    @dataclass
+    class Scheduled(Recipe):
+        name: str
+
+        def plan(self):
+            return RECIPES[self.name].plan()
+
+    recipe, x = Scheduled(""), randn(7, 24)
+    for recipe.name in "current", "mxfp4", "current":
+        with te.autocast(recipe=recipe, emulate=True):
+            y = linear()(x)
+        assert_equal(y, step(linear(), recipe.name, x)[0])

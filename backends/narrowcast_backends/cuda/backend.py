@@ -3,6 +3,7 @@
 from narrowcast_backends import portable
 from narrowcast_backends.backend import Backend
 from narrowcast_backends.cuda.gemm import Gemm, Problem, Scale
+from narrowcast_backends.kernels import pad
 from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable, Launcher, Route
 from narrowcast_backends.target import DeclinedError
@@ -78,25 +79,18 @@ class Cuda(Backend):
         return staged
 
     def _program(self, op: Matmul, p: Problem, device: int) -> Program:
-        out = Spec((p.m, p.n), p.out)
-        program = Program(
-            (
-                Spec((p.m, p.k), op.product.lhs.element.dtype),
-                Spec(p.lhs_scale.shape(p.m, p.k), "float32"),
-                None,
-                Spec((p.n, p.k), op.product.rhs.element.dtype),
-                Spec(p.rhs_scale.shape(p.n, p.k), "float32"),
-                None,
-                Spec((p.n,), p.out) if p.bias else None,
-                out if p.accumulate else None,
-            )
-        )
-        *_, bias, into = program.inputs()
+        out, lhs, rhs = Spec((p.m, p.n), p.out), op.product.lhs, op.product.rhs
+        terms = Spec((p.n,), p.out) if p.bias else None, out if p.accumulate else None
+        program = Program((*lhs.stored(p.m, p.k), *rhs.stored(p.n, p.k), *terms))
+        *operands, bias, into = program.inputs()
+        a, a_scale, b, b_scale = filter(None, operands)
+        a_scale = pad.append(program, a_scale, p.lhs_scale.shape(p.m, p.k)[1])
+        b_scale = pad.append(program, b_scale, p.rhs_scale.shape(p.n, p.k)[1])
         y = into or program.allocate(out)
         size = self.runtime.workspace(p, device)
         workspace = program.allocate(Spec((size,), "uint8")) if size else y
-        positions = 0, 1, 3, 4, (bias or y).position, y.position, workspace.position
-        program.steps.append(Gemm(p, size, positions))
+        buffers = a, a_scale, b, b_scale, bias or y, y, workspace
+        program.steps.append(Gemm(p, size, tuple(buffer.position for buffer in buffers)))
         return program.returning(y)
 
 

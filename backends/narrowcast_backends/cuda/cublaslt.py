@@ -8,7 +8,7 @@ from ctypes import byref, c_float, c_int, c_int8, c_int64, c_size_t, c_uint64, c
 from typing import Any
 
 from narrowcast_backends.cuda.gemm import Problem, Scale
-from narrowcast_backends.target import DeclinedError
+from narrowcast_backends.target import RefusedError
 from narrowcast_core.capabilities import Version, dotted
 
 DATA_TYPE = {"float32": 0, "float16": 2, "bfloat16": 14, "e4m3": 28, "e5m2": 29}
@@ -35,7 +35,10 @@ def _library() -> Any:
     """Reuses the copy that a framework has already loaded, if there is one."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+    try:
+        library = ctypes.CDLL(load_nvidia_dynamic_lib("cublasLt").abs_path)
+    except (OSError, RuntimeError) as error:
+        raise RefusedError(f"cuBLASLt did not load: {error}") from error
     library.cublasLtGetVersion.restype = c_size_t
     library.cublasLtMatmul.argtypes = [c_void_p] * 14 + [c_size_t, c_void_p]
     return library
@@ -48,7 +51,7 @@ def version() -> Version:
 
 def _call(name: str, *arguments: Any) -> None:
     if status := getattr(_library(), name)(*arguments):
-        raise DeclinedError(f"{name} returned status {status}")
+        raise RefusedError(f"{name} returned status {status}")
 
 
 @functools.cache
@@ -77,7 +80,7 @@ class Plan:
     def __init__(self, problem: Problem, device: int, workspace: int) -> None:
         modes = problem.lhs_scale is not Scale.TENSOR
         if version() < (oldest := OLDEST_FOR_SCALE_MODES if modes else OLDEST_FOR_FP8):
-            raise DeclinedError(f"it needs cuBLASLt {dotted(oldest)}; found {dotted(version())}")
+            raise RefusedError(f"it needs cuBLASLt {dotted(oldest)}; found {dotted(version())}")
         self._handle = _handle(device)
         self._desc = self._create("MatmulDesc", COMPUTE_32F, DATA_TYPE["float32"])
         settings: dict[int, Any] = {
@@ -129,7 +132,7 @@ class Plan:
         problem = self._handle, self._desc, self._a, self._b, self._d, self._d, preference
         _call("cublasLtMatmulAlgoGetHeuristic", *problem, 1, byref(best), byref(found))
         if not found.value:
-            raise DeclinedError("cuBLASLt has no algorithm for it")
+            raise RefusedError("cuBLASLt has no algorithm for it")
         return best
 
     def __call__(self, stream: int, *addresses: int) -> None:

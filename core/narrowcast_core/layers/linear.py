@@ -106,8 +106,8 @@ class Linear(Value):
         whole = replace(self, dx=self.dtype, dw=self.dtype)
         return tuple(quantizer.op.delayed_max for quantizer in whole._quantizers[:3])
 
-    def accumulating(self, dtype: str) -> "Linear":
-        """The same layer, for a backward pass whose `into` has this dtype."""
+    def with_dw(self, dtype: str | None) -> "Linear":
+        """For a backward pass that accumulates dw in another dtype, or no longer wants it."""
         return _with_dw(self, dtype)
 
     def quantize_weight(
@@ -186,5 +186,5 @@ class Linear(Value):
 
 
 @functools.lru_cache(maxsize=256)
-def _with_dw(layer: Linear, dtype: str) -> Linear:
+def _with_dw(layer: Linear, dtype: str | None) -> Linear:
     return replace(layer, dw=dtype)

@@ -39,7 +39,8 @@ class History:
     multiplier: Callable[[Array, Array, float], Array] | None = None
 
     def __post_init__(self) -> None:
-        check_integer("amax_history_len", self.length, 1, MAX_LENGTH)
+        length = check_integer("amax_history_len", self.length, 1, MAX_LENGTH)
+        object.__setattr__(self, "length", length)
         if not isinstance(self.margin, int | float) or not abs(self.margin) <= 100:
             raise ValueError(f"margin must be a number from -100 to 100; got {self.margin!r}")
         if not callable(self.amax):

@@ -10,7 +10,7 @@ SIGNS = 1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1
 
 def _weights(host: Host, kind: str, like: Array) -> Array:
     quarters = [(sign if kind == "signed" else 1) / 4 for sign in SIGNS]
-    return host.constant(quarters, "float32", like)[:, None]
+    return host.constant(quarters, "float32", like)[None, :, None]
 
 
 def _butterflies(host: Host, runs: Array) -> Array:

@@ -46,6 +46,12 @@ def shard_multiples(rows: Cast | None, cols: Cast | None) -> dict[str, int]:
     return multiples
 
 
+def stored_multiples(cast: Cast) -> dict[str, int]:
+    """The same for a matrix that is already codes, whose columns count bytes."""
+    multiples = shard_multiples(cast, None)
+    return multiples | {"c": multiples["c"] * cast.element.bits // 8}
+
+
 @dataclass(frozen=True, eq=False)
 class Amax(Op):
     """`x` -> what `Quantize` needs to know of it, for each copy; None if its blocks fit a tile."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays, Host, Spec, Specs, check_float
 from narrowcast_core.numerics import blocks, elements, hadamard, scales
-from narrowcast_core.ops.amax import shard_multiples
+from narrowcast_core.ops.amax import stored_multiples
 from narrowcast_core.ops.op import Axes, Op, check_stored, stored_labels
 
 
@@ -16,7 +16,7 @@ def values(host: Host, cast: Cast, codes: Array, scale: Array, tensor_scale: Arr
     tiles *= blocks.spread(scales.decode(host, cast, scale))
     if tensor_scale is not None:
         tiles = host.settle(tiles)
-        tiles *= tensor_scale
+        tiles *= tensor_scale[0]
     return blocks.join(tiles, *x.shape)
 
 
@@ -38,4 +38,4 @@ class Dequantize(Op):
         return (host.astype(x, self.dtype),)
 
     def axes(self, specs: Specs) -> Axes:
-        return Axes(stored_labels(self.cast, "rc"), ("rc",), shard_multiples(self.cast, None))
+        return Axes(stored_labels(self.cast, "rc"), ("rc",), stored_multiples(self.cast))

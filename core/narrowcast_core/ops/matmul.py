@@ -13,7 +13,7 @@ from narrowcast_core.plan import Product
 
 def add_terms(host: Host, y: Array, bias: Array, into: Array, dtype: str) -> Array:
     """`y + bias + into`, summed in fp32, as `dtype`."""
-    for term in (bias, into):
+    for term in (None if bias is None else bias[None], into):
         if term is not None:
             y = host.astype(y, "float32") + host.astype(term, "float32")
     return host.astype(y, dtype)
@@ -60,7 +60,10 @@ class Matmul(Op):
     def axes(self, specs: Specs) -> Axes:
         lhs, rhs = self.product.lhs, self.product.rhs
         left, right = shard_multiples(lhs, None), shard_multiples(rhs, None)
-        multiples = {"m": left["r"], "n": right["r"], "k": math.lcm(left["c"], right["c"])}
+        multiples = {"m": left["r"], "n": right["r"]}
+        k = self.sizes(specs)[2]
+        if lhs.width(k) == rhs.width(k):  # Else the two sides are padded differently.
+            multiples["k"] = math.lcm(left["c"], right["c"]) * lhs.element.bits // 8
         inputs = *stored_labels(lhs, "mk"), *stored_labels(rhs, "nk"), "n", "mn"
         return Axes(inputs, ("mn",), multiples)
 

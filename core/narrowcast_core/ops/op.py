@@ -18,7 +18,7 @@ class Axes(NamedTuple):
     inputs: Labels
     outputs: Labels
     multiples: Mapping[str, int]
-    """By letter, in order of priority: the size of a shard must be a multiple of this."""
+    """By letter, in order of priority: what a shard of its first operand must be a multiple of."""
 
 
 class Op(Value, abc.ABC):

@@ -44,6 +44,7 @@ def machine() -> dict[str, Any]:
         "interpreted": dispatcher.interpreted,
         "devices": [gpu._asdict() for gpu in gpus],
         "versions": _versions(dispatcher),
+        "blas_refusals": list(dispatcher.backend.refusals) if dispatcher.backend else [],
         "not_loaded": {
             name: why for name, why in dispatcher.errors.items() if name != dispatcher.name
         },
@@ -58,6 +59,7 @@ def describe(report: dict[str, Any]) -> str:
         ("devices", devices or "no GPU found"),
         ("versions", ", ".join(" ".join(pair) for pair in report["versions"].items())),
         *((name, f"not loaded: {why}") for name, why in report["not_loaded"].items()),
+        *(("BLAS refused", note) for note in report["blas_refusals"]),
     ]
     return table(rows)
 

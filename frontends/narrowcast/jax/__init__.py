@@ -7,7 +7,7 @@ require("jax", "jax", "flax")
 from narrowcast.jax import dense, flax, nnx, quantize, sharding
 from narrowcast.jax._autocast import autocast, fp8_autocast
 from narrowcast.jax._state import COLLECTION as NVTE_FP8_COLLECTION_NAME
-from narrowcast.jax._state import shared, update_collections
+from narrowcast.jax._state import next_state, shared, update_collections
 from narrowcast.jax.sharding import MeshResource
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "dense",
     "flax",
     "fp8_autocast",
+    "next_state",
     "nnx",
     "quantize",
     "sharding",

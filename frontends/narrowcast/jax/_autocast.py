@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import jax
 
@@ -10,13 +9,7 @@ from narrowcast.jax._host import capabilities
 from narrowcast.jax.sharding import MeshResource
 from narrowcast_backends import dispatch
 from narrowcast_core.checks import check_flag
-from narrowcast_core.plan import Recipe, check_recipe
-
-
-class Setting(NamedTuple):
-    recipe: Recipe
-    emulate: bool
-
+from narrowcast_core.plan import Recipe, Setting, check_recipe
 
 _active = jax.make_user_context(None)  # Part of the key of every jit cache.
 
@@ -31,7 +24,7 @@ def make_setting(recipe: Recipe | None, emulate: bool) -> Setting:
     # A forced architecture holds for every device. Otherwise the gate waits for a layer's device.
     if dispatch.current().arch:
         capabilities().resolve(recipe, emulate)
-    return Setting(recipe, emulate)
+    return Setting.of(recipe, emulate)
 
 
 @contextlib.contextmanager

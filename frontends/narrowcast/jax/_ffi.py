@@ -102,6 +102,9 @@ def launch(executable: Executable, arrays: Arrays) -> Arrays:
     name = "narrowcast_" + hashlib.sha256(repr((program, platform)).encode()).hexdigest()[:24]
     with _lock:
         if name not in _handlers:
+            # Now, since XLA may first call the handler while it is capturing a graph.
+            for device in jax.local_devices() if platform != "cpu" else ():
+                executable.bind(device.local_hardware_id or 0)
             _handlers[name] = _Function(functools.partial(_handle, executable, inputs + outputs))
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_handlers[name]), platform)
     call = jax.ffi.ffi_call(

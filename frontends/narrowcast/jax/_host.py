@@ -113,7 +113,7 @@ class _Arithmetic:
         """XLA gives an FP8 product to the vendor's BLAS; the precision picks its accumulation."""
         precision = lax.Precision.DEFAULT if fast else lax.Precision.HIGHEST
         y = lax.dot_general(a, b, _LAST_AXES, precision, jnp.float32) * a_scale * b_scale.T
-        return (y if bias is None else y + bias).astype(dtype)
+        return (y if bias is None else y + bias[None]).astype(dtype)
 
 
 class _ShardHost(_Arithmetic):
@@ -127,14 +127,21 @@ class _ShardHost(_Arithmetic):
 
 
 def _on_kernels(op: Op, host: _ShardHost, *arrays: Array) -> Arrays:
+    def whole(*arrays: Array) -> Arrays:
+        # JAX takes the results of a custom call to be the same on every device.
+        varying = _partition.varying_axes(*arrays)
+        return tuple(_partition.vary(x, varying) for x in host.run(op, *arrays))
+
     mesh = jax.sharding.get_abstract_mesh()
     if jax.device_count() == 1 or (mesh.manual_axes and mesh.are_all_axes_manual):
-        results = host.run(op, *arrays)
-    else:
-        results = _partition.partitioned(op, host.specs(arrays), host)(*arrays)
-    # JAX takes the results of a custom call to be the same on every device.
-    varying = _partition.varying_axes(*arrays)
-    return tuple(_partition.vary(x, varying) for x in results)
+        return whole(*arrays)
+    if mesh.manual_axes:
+        # Partitioning rules do not work inside a partly manual `shard_map`, so it gathers.
+        rest, gathered = set(mesh.axis_names) - set(mesh.manual_axes), PartitionSpec()
+        return tuple(
+            jax.shard_map(whole, in_specs=gathered, out_specs=gathered, axis_names=rest)(*arrays)
+        )
+    return _partition.partitioned(op, host.specs(arrays), host, _partition.mesh_of(arrays))(*arrays)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

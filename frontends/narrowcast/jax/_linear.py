@@ -3,7 +3,7 @@
 import functools
 import warnings
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,13 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from narrowcast.jax import _partition, _state
-from narrowcast.jax._autocast import Setting
 from narrowcast.jax._host import JaxHost, device_of
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device, Dispatcher
+from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.linear import Linear
-from narrowcast_core.plan import Plan
+from narrowcast_core.plan import Plan, Setting
 
 
 class _Site(NamedTuple):
@@ -54,6 +54,19 @@ def _seed_from(x: Array) -> Array:
     )
 
 
+@jax.custom_jvp
+def _once(*arrays: Array) -> Arrays:
+    """No gradient flows through the ops, so differentiating them again would give zeros."""
+    return arrays
+
+
+@_once.defjvp
+def _refuse(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "a quantized layer has no second derivative; compute that term with quantization off"
+    )
+
+
 def _forward(
     site: _Site, layer: Linear, x: Array, w: Array, bias: Array, state: Any, seed: Array
 ) -> Arrays:
@@ -83,6 +96,7 @@ def _linear_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
             "next state",
             stacklevel=2,
         )
+    x, w, bias = _once(x, w, bias)
     y, saved, updated, recorded = _forward(site, layer, x, w, bias, state, seed)
     static = _Static(
         layer, w.shape[0], tuple((name, part.dtype) for name, part in (state or {}).items())
@@ -94,6 +108,7 @@ def _linear_backward(site: _Site, residuals: Arrays, g: Array) -> Arrays:
     static, saved, updated, recorded, seed = residuals
     if isinstance(g, SymbolicZero):
         return None, None, None, None, None
+    (g,) = _once(g)
     *gradients, recorded = static.layer.backward(
         site.host, g, saved, static.features, recorded, _key(seed)
     )
@@ -106,7 +121,7 @@ _linear.defvjp(_linear_forward, _linear_backward, symbolic_zeros=True)
 def linear(setting: Setting, x: Array, w: Array, bias: Array, state: Any, rng: Array) -> Array:
     """`x[rows, in] @ w[in, out] + bias`. `state` has been through `shared`; `rng` may be None."""
     dispatcher, device = dispatch.current(), device_of(x, w)
-    plan = dispatcher.capabilities(device).resolve(*setting)
+    plan = dispatcher.capabilities(device).admit(setting)
     seed = None
     if plan.stochastic and rng is None:
         seed = _seed_from(lax.stop_gradient(x))

@@ -42,14 +42,23 @@ class _Shard(Shard):
         return jax.lax.psum(x, self._names(letters)) if self.splits(letters) else x
 
 
-def _units(arrays: Labelled, multiples: Mapping[str, int]) -> dict[str, int]:
+def _units(arrays: Labelled, multiples: Mapping[str, int], mesh: Sequence[int]) -> dict[str, int]:
     """For each axis that can be split, the most shards that it can have."""
     units = {}
     for letter, multiple in multiples.items():
         sizes = [spec.shape[labels.index(letter)] for labels, spec in arrays if letter in labels]
-        if sizes and max(sizes) % multiple == 0:
-            units[letter] = math.gcd(max(sizes) // multiple, *sizes)
-    return {letter: count for letter, count in units.items() if count > 1}
+        if sizes and sizes[0] % multiple == 0:
+            units[letter] = math.gcd(sizes[0] // multiple, *sizes)
+    return {letter: n for letter, n in units.items() if n > 1 and _takes_whole_axes(n, mesh)}
+
+
+def _takes_whole_axes(units: int, mesh: Sequence[int]) -> bool:
+    """Shardy would otherwise split by a part of a mesh axis, which JAX cannot hand to a rule."""
+    return all(
+        math.gcd(units, size) == 1
+        or (units % size == 0 and _takes_whole_axes(units // size, [*mesh[:i], *mesh[i + 1 :]]))
+        for i, size in enumerate(mesh)
+    )
 
 
 def _rule(
@@ -101,14 +110,15 @@ def _assign(
     return chosen
 
 
-def partitioned(op: Op, specs: Specs, host: Host) -> Callable[..., Arrays]:
+def partitioned(op: Op, specs: Specs, host: Host, mesh: Any) -> Callable[..., Arrays]:
     """`op` as a function of its operands that `host` runs on each device's shards."""
     axes, results = op.axes(specs), op.infer(specs)
     inputs, outputs = (
         [(labels, spec) for labels, spec in zip(*side, strict=True) if spec]
         for side in ((axes.inputs, specs), (axes.outputs, results))
     )
-    units = _units([*inputs, *outputs], axes.multiples)
+    sizes = [jax.device_count()] if mesh.empty else list(mesh.axis_sizes)
+    units = _units([*inputs, *outputs], axes.multiples, sizes)
 
     def per_shard(mesh_axes: Mapping[str, tuple[str, ...]]) -> Callable[..., Arrays]:
         def run(*arrays: Array) -> Arrays:
@@ -126,8 +136,8 @@ def partitioned(op: Op, specs: Specs, host: Host) -> Callable[..., Arrays]:
         return mesh, per_shard(mesh_axes), shardings(outputs), shardings(inputs)
 
     call = custom_partitioning(per_shard({}))
-    rule, sizes = _rule(inputs, outputs, units)
-    call.def_partition(partition=partition, sharding_rule=rule, **sizes)
+    rule, factors = _rule(inputs, outputs, units)
+    call.def_partition(partition=partition, sharding_rule=rule, **factors)
     batchable = jax.custom_batching.sequential_vmap(call)
     return lambda *arrays: _placed(batchable(*_present(arrays)), results)
 
@@ -139,6 +149,12 @@ def _present(arrays: Arrays) -> Arrays:
 def _placed(arrays: Arrays, specs: Specs) -> Arrays:
     remaining = iter(arrays)
     return tuple(spec and next(remaining) for spec in specs)
+
+
+def mesh_of(arrays: Arrays) -> Any:
+    """The abstract mesh that they are on. It is empty if their shardings are not yet known."""
+    meshes = (jax.typeof(x).sharding.mesh for x in _present(arrays))
+    return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
 def varying_axes(*arrays: Array) -> frozenset[str]:
@@ -162,9 +178,8 @@ def automatically(function: Callable[..., Any], arguments: Sequence[Any], out: A
 
     `out` is the PartitionSpec of the result, or of each of them.
     """
-    meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments))
-    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
-    if mesh is None:
+    mesh = mesh_of(tuple(jax.tree.leaves(arguments)))
+    if not mesh.explicit_axes:
         return function(*arguments)
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(

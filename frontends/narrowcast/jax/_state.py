@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.core import FrozenDict
+from flax.core import FrozenDict, unfreeze
 from flax.linen.fp8_ops import fp32_max_grad
 from jax import lax
 from jax._src import ad_util, earray
@@ -78,8 +78,12 @@ def _by_maximum(x: Array) -> Array:
     return result
 
 
+def _is_layer(node: Any) -> bool:
+    return isinstance(node, Mapping) and set(NAMES) <= set(node)
+
+
 def _is_state(node: Any) -> bool:
-    return isinstance(node, Scaling) or (isinstance(node, Mapping) and set(NAMES) <= set(node))
+    return isinstance(node, Scaling) or _is_layer(node)
 
 
 def shared(variables: Any) -> Any:
@@ -89,29 +93,39 @@ def shared(variables: Any) -> Any:
     an inner `jit` or `checkpoint`, or to anything else that may use it more than once.
     """
 
+    def mark_named(path: Any, x: Array) -> Array:
+        return _by_maximum(x) if path[0].key in NAMES else x
+
     def mark(node: Any) -> Any:
+        if isinstance(node, Mapping):  # An NNX layer's parameters sit beside its state.
+            return jax.tree.map_with_path(mark_named, node)
         return jax.tree.map(_by_maximum, node) if _is_state(node) else node
 
     return jax.tree.map(mark, variables, is_leaf=_is_state)
 
 
-def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Any:
-    """`original`, with the top-level collections in `new` replaced.
+def next_state(gradient: Any, state: Any) -> Any:
+    """The delayed state after a step, from its gradient. It takes any pytree that holds state.
 
-    A layer that did not run has a gradient of zeros for its state, and keeps the state that it had.
+    A layer that did not run has no gradient to speak of, and keeps the state that it had.
     """
 
-    def keep_idle(node: Any, old: Any) -> Any:
-        if not isinstance(node, Mapping) or not isinstance(old, Mapping):
-            return node
-        merged = {key: keep_idle(value, old.get(key)) for key, value in node.items()}
-        if _is_state(node) and _is_state(old):
-            merged |= {name: jnp.where(node["uses"] > 0, node[name], old[name]) for name in NAMES}
-        return FrozenDict(merged) if isinstance(node, FrozenDict) else merged
+    def keep_idle(new: Any, old: Any) -> Any:
+        if not _is_layer(new):
+            return new
+        (uses,) = jax.tree.leaves(new["uses"])
+        return jax.tree.map(functools.partial(jnp.where, uses > 0), new, old)
 
+    return jax.tree.map(keep_idle, gradient, state, is_leaf=_is_layer)
+
+
+def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Any:
+    """`original`, with the top-level collections in `new` replaced; state, through `next_state`."""
     merged = dict(original) | dict(new)
-    if COLLECTION in new:
-        merged[COLLECTION] = keep_idle(new[COLLECTION], original.get(COLLECTION))
+    if COLLECTION in new and COLLECTION in original:
+        states = [unfreeze(collections[COLLECTION]) for collections in (new, original)]
+        if len(set(map(jax.tree.structure, states))) == 1:
+            merged[COLLECTION] = next_state(*states)
     return FrozenDict(merged) if isinstance(original, FrozenDict) else merged
 
 

@@ -77,7 +77,7 @@ def dense(
             y = _linear.linear(quantizer_set._setting, x, w, bias, state, rng)
         else:
             y = x @ w.astype(x.dtype)
-            y = y if bias is None else y + bias.astype(x.dtype)
+            y = y if bias is None else y + bias.astype(x.dtype)[None]
         return y.reshape(batch + features)
 
     out = [_partition.explicit_spec(x)[axis] for axis in x_kept]

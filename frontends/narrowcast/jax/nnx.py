@@ -57,14 +57,14 @@ class Linear(nnx.Module):
             )
         self.bias = nnx.data(bias)
         setting = active()
-        length = max(DEFAULT_LENGTH, setting.recipe.plan().history.length if setting else 0)
+        length = max(DEFAULT_LENGTH, setting.plan.history.length if setting else 0)
         for name, value in _state.initial(length).items():
             setattr(self, name, Scaling(value))
 
     def __call__(self, inputs: Array, *, sr_rng: Array = None) -> Array:
         """`sr_rng` is a random key for stochastic rounding; without one, the input seeds it."""
         setting, state = active(), None
-        if setting and setting.recipe.plan().delayed:
+        if setting and setting.plan.delayed:
             state = {name: getattr(self, name).get_value() for name in _state.NAMES}
         return dense(
             inputs if self.dtype is None else inputs.astype(self.dtype),

@@ -8,11 +8,11 @@ import jax
 
 from narrowcast._capabilities import compute_capability, support
 from narrowcast.jax import _state
-from narrowcast.jax._autocast import Setting, active, make_setting
+from narrowcast.jax._autocast import active, make_setting
 from narrowcast.jax._host import capabilities
 from narrowcast_core.checks import check_defaults, check_integer
 from narrowcast_core.host import Array
-from narrowcast_core.plan import Recipe
+from narrowcast_core.plan import Recipe, Setting
 
 __all__ = [
     "QuantizerFactory",
@@ -74,10 +74,10 @@ class QuantizerFactory:
         if fp8_recipe is not None:
             setting = make_setting(fp8_recipe, emulate or bool(setting and setting.emulate))
         elif setting and emulate:
-            setting = make_setting(setting.recipe, emulate)
+            setting = setting._replace(emulate=True)
         if setting is None:
             return noop_quantizer_set
-        plan = setting.recipe.plan()
+        plan = setting.plan
         return QuantizerSet(setting, _state.initial(plan.history.length) if plan.delayed else None)
 
 

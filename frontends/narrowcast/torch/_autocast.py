@@ -1,9 +1,9 @@
 """The context that turns quantization on."""
 
-import contextlib
 import functools
+from collections.abc import Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
@@ -14,7 +14,10 @@ from narrowcast.torch._host import capabilities, default_device, describe
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.checks import check_defaults, check_flag
-from narrowcast_core.plan import Recipe, check_recipe
+from narrowcast_core.plan import Recipe, Setting, check_recipe
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 _traced: list[str | None] = []
 """The keys of the contexts that Dynamo has entered while tracing. It is empty at run time."""
@@ -28,7 +31,12 @@ def active_key() -> str | None:
 
 @torch.compiler.assume_constant_result
 def state_width(key: str) -> int:
-    return _context.SETTINGS[key].state_width
+    return _state_width(key)
+
+
+@functools.cache
+def _state_width(key: str) -> int:
+    return _context.state_width(_context.SETTINGS[key].plan)
 
 
 def get_default_recipe() -> Recipe:
@@ -42,20 +50,20 @@ def _default_recipe(dispatcher: Dispatcher, device: torch.device) -> Recipe:
 
 
 @functools.lru_cache(maxsize=256)
-def _register(dispatcher: Dispatcher, recipe: Recipe, emulate: bool) -> str:
+def _register(dispatcher: Dispatcher, setting: Setting) -> str:
     # A forced architecture holds for every device. Otherwise the gate waits for a layer's device.
     if dispatcher.arch:
-        capabilities().resolve(recipe, emulate)
-    return _context.register(recipe, emulate)
+        capabilities().admit(setting)
+    return _context.register(setting)
 
 
 @torch.compiler.assume_constant_result
 def _register_traced(recipe: Recipe | None, emulate: bool, identity: int) -> str:
     """Taking the recipe's `id` is what makes Dynamo guard on it."""
-    return _register(dispatch.current(), recipe or get_default_recipe(), emulate)
+    return _register(dispatch.current(), Setting.of(recipe or get_default_recipe(), emulate))
 
 
-class autocast(contextlib.ContextDecorator):
+class autocast:
     """Quantizes the narrowcast layers that run inside it. Wrap the forward pass only.
 
     Contexts nest, and an inner `enabled=False` exempts its layers. Backward, and the recomputation
@@ -78,8 +86,11 @@ class autocast(contextlib.ContextDecorator):
         *,
         emulate: bool = False,
     ) -> None:
-        if isinstance(enabled, Recipe):
-            raise TypeError(f"the first argument is `enabled`; write autocast(recipe={enabled!r})")
+        for misplaced in enabled, calibrating:
+            if isinstance(misplaced, Recipe):
+                raise TypeError(
+                    f"a recipe is not the first argument or the second; write recipe={misplaced!r}"
+                )
         if calibrating or amax_reduction_group is not None:
             check_defaults(
                 "autocast",
@@ -90,6 +101,17 @@ class autocast(contextlib.ContextDecorator):
             check_flag("emulate", emulate)
         self._enabled, self._emulate = bool(enabled), emulate
         self._recipe = None if recipe is None else check_recipe(recipe)
+
+    def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
+        """As a decorator. Dynamo traces a context only if it is made where it is entered."""
+        enabled, recipe, emulate = self._enabled, self._recipe, self._emulate
+
+        @functools.wraps(function, updated=())
+        def quantized(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            with autocast(enabled, recipe=recipe, emulate=emulate):
+                return function(*args, **kwargs)
+
+        return quantized
 
     def __enter__(self) -> None:
         if torch.compiler.is_compiling():
@@ -104,7 +126,7 @@ class autocast(contextlib.ContextDecorator):
             _traced.append(key)
         elif self._enabled:
             recipe = self._recipe or get_default_recipe()
-            _context.enter(_register(dispatch.current(), recipe, self._emulate), recipe)
+            _context.enter(_register(dispatch.current(), Setting.of(recipe, self._emulate)), recipe)
         else:
             _context.enter(None, None)
 

@@ -43,7 +43,7 @@ def _hook_captures() -> list[Any]:
     ]
 
 
-def in_function() -> bool:
+def _in_function() -> bool:
     """Whether an autograd Function's forward is running, which turns off forward-mode AD."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
@@ -66,7 +66,7 @@ def hooked() -> list[Any]:
 
 def functions() -> Iterator[Any]:
     """The `ctx` of each autograd Function whose forward is running, innermost first."""
-    frame: FrameType | None = sys._getframe() if in_function() else None
+    frame: FrameType | None = sys._getframe() if _in_function() else None
     while frame:
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
@@ -74,3 +74,8 @@ def functions() -> Iterator[Any]:
             if isinstance(ctx, BackwardCFunction):
                 yield ctx
         frame = frame.f_back
+
+
+def will_replay() -> bool:
+    """Whether this is a reentrant checkpoint's first pass, and gradients are on outside it."""
+    return any(ctx.next_functions for ctx in functions())

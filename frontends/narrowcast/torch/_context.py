@@ -6,7 +6,6 @@ Compiled code reads `_context.key` and `_context.replaying`. They come from the 
 
 from __future__ import annotations
 
-import hashlib
 import threading
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -16,28 +15,21 @@ import torch
 from narrowcast.torch import _checkpoints
 from narrowcast.torch._delayed import Backward, Region
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, History
-from narrowcast_core.plan import Recipe
-
-
-class Setting(NamedTuple):
-    """All of an `autocast` that shapes a layer's computation."""
-
-    recipe: Recipe
-    emulate: bool
-    state_width: int
-    """The columns of delayed state that it needs; 0 if it has no delayed scales."""
-
+from narrowcast_core.plan import Plan, Recipe, Setting
 
 SETTINGS: dict[str, Setting] = {}
 """By key. Recipes that differ only in how scales are updated share one, and so a compiled graph."""
 
 
-def register(recipe: Recipe, emulate: bool) -> str:
-    plan = recipe.plan()
-    width = AMAX + max(plan.history.length, DEFAULT_LENGTH) if plan.delayed else 0
-    content = repr((replace(plan, history=History()), emulate, width))
-    key = f"{type(recipe).__name__}_{hashlib.sha256(content.encode()).hexdigest()[:16]}"
-    SETTINGS.setdefault(key, Setting(recipe, emulate, width))
+def state_width(plan: Plan) -> int:
+    """The columns of delayed state that a plan needs; 0 if it has no delayed scales."""
+    return AMAX + max(plan.history.length, DEFAULT_LENGTH) if plan.delayed else 0
+
+
+def register(setting: Setting) -> str:
+    casts = replace(setting.plan, history=History()).name
+    key = f"{setting.label}_{casts}_{state_width(setting.plan)}_{setting.emulate}"
+    SETTINGS.setdefault(key, setting)
     return key
 
 
@@ -143,7 +135,7 @@ def leave(failed: bool) -> None:
         return
     if failed:
         scope.region.abandon()
-    elif scope.region.needs_grad or torch.is_grad_enabled() or _checkpoints.in_function():
+    elif scope.region.needs_grad or torch.is_grad_enabled() or _checkpoints.will_replay():
         scope.region.update()
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import HOST
+from narrowcast_core.host import Arrays
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, MULTIPLIER, History
 from narrowcast_core.ops.update_scales import UpdateScales
 
@@ -61,7 +62,11 @@ class Pending:
 class Region(Pending):
     """One outermost enabled `autocast`."""
 
-    needs_grad = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.needs_grad = False
+        self.weights: dict[int, Arrays] = {}
+        """The cached codes that each layer used, by the layer's identity, for its replay."""
 
 
 class Backward(Pending):

@@ -66,8 +66,12 @@ def _execute(op: Op, arrays: Arrays) -> Arrays:
 
 
 def claim(main_grad: Tensor, overwrite: bool) -> Tensor:
-    """`main_grad`, ready to be added to. Only a pass's first write may overwrite another's."""
-    if Backward.of(_backward_tape().thread).first_write(main_grad) and overwrite:
+    """`main_grad`, ready to be added to. Only a backward pass's first write may clear it.
+
+    That write may be a later microbatch's, so the first marks the buffer in its forward pass.
+    """
+    marked = main_grad.__dict__.pop("narrowcast_stale", False)
+    if Backward.of(_backward_tape().thread).first_write(main_grad) and (overwrite or marked):
         main_grad.data.zero_()
     return main_grad
 
@@ -95,12 +99,12 @@ def _fake_run(name: str, arrays: list[Any]) -> list[Tensor]:
     return [arrays[0].new_empty(spec.shape, dtype=getattr(torch, spec.dtype)) for spec in fresh]
 
 
-def _accumulate(main_grad: Tensor, grad: Tensor, overwrite: bool) -> Tensor:
+def _accumulate(main_grad: Tensor, grad: Tensor, overwrite: bool, serial: int) -> Tensor:
     claim(main_grad, overwrite).data.add_(grad)
-    return _fake_accumulate(main_grad, grad, overwrite)
+    return _receipt()
 
 
-def _fake_accumulate(main_grad: Tensor, grad: Tensor, overwrite: bool) -> Tensor:
+def _receipt(*_: Any) -> Tensor:
     return torch.zeros((), dtype=torch.float32, device="cpu")
 
 
@@ -121,9 +125,9 @@ _run_op = _define("run", _SCHEMA, _run, _fake_run)
 _run_stateful_op = _define("run_stateful", _SCHEMA, _run, _fake_run, _UNSAFE)
 accumulate = _define(
     "accumulate",
-    "(Tensor main_grad, Tensor grad, bool overwrite) -> Tensor",
+    "(Tensor main_grad, Tensor grad, bool overwrite, int serial) -> Tensor",
     _accumulate,
-    _fake_accumulate,
+    _receipt,
     _UNSAFE,
 )
 

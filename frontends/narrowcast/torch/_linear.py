@@ -1,6 +1,7 @@
 """The core's linear layer, wired to autograd."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,10 @@ TICKET = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
 """A compiler drops work that yields no gradient, so a fused accumulation yields one for this."""
 
 
+_serial = itertools.count()
+"""Sets each traced accumulation apart, or a compiler would merge two that add the same values."""
+
+
 class _Config(NamedTuple):
     layer: Linear
     delayed: bool
@@ -34,10 +39,7 @@ def _configure(
     dtype: torch.dtype,
     *gradients: torch.dtype | None,
 ) -> _Config:
-    plan = None
-    if key:
-        recipe, emulate, _ = _context.SETTINGS[key]
-        plan = dispatcher.capabilities(describe(device)).resolve(recipe, emulate)
+    plan = dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[key]) if key else None
     check_float("the input", dtype_name(dtype))
     dx, dw, db = (None if wanted is None else dtype_name(wanted) for wanted in gradients)
     layer = Linear(plan, dtype_name(dtype), dx, dw, db, keep_input=keep_input)
@@ -75,6 +77,14 @@ def main_grad_of(weight: Tensor) -> Tensor:
     return main_grad
 
 
+def _is_wanted(node: Any) -> bool:
+    """`autograd.grad`, and `backward(inputs=...)`, may want only some gradients."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It raises for a leaf whose gradient `autograd.grad` returns.
+        return True
+
+
 def _forward(layer: Linear, host: Host, x: Array, state: Array, *rest: Array) -> Arrays:
     w, bias, key, *codes = rest
     weight = Copies(tuple(codes[:3]), tuple(codes[3:])) if codes else None
@@ -109,6 +119,8 @@ class _Linear(torch.autograd.Function):
             )
         layer, _, state, key, fused = ctx.call
         saved = ctx.saved_tensors
+        if fused and is_real(g) and not _is_wanted(ctx.next_functions[1][0]):
+            layer, fused = layer.with_dw(None), None
         if not fused:
             return (
                 *run_pass(_backward, (layer, ctx.features), g, state, key, None, *saved),
@@ -119,11 +131,11 @@ class _Linear(torch.autograd.Function):
 
         weight, ticket = ctx.weight, None
         main_grad = main_grad_of(weight) if fused.main_grad is None else fused.main_grad
-        static = layer.accumulating(dtype_name(main_grad.dtype)), ctx.features
+        static = layer.with_dw(dtype_name(main_grad.dtype)), ctx.features
         into = claim(main_grad, fused.overwrite) if is_eager(g) else None
         dx, dw, db = run_pass(_backward, static, g, state, key, into, *saved)
         if into is None:
-            ticket = accumulate(main_grad, dw, fused.overwrite)
+            ticket = accumulate(main_grad, dw, fused.overwrite, next(_serial))
         else:
             write_back(into, dw)
         zeros = None
@@ -172,6 +184,8 @@ def linear(
 
     rows = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
     if dx or dw or db:
+        if codes and is_real(x) and codes[0].is_inference():  # Autograd cannot save those.
+            codes = tuple(None if part is None else part.clone() for part in codes)
         if delayed and tape and tape.outer.region:
             tape.outer.region.needs_grad = True
         call = _Call(layer, tape, state, key, Fused(*fused) if fused and dw else None)

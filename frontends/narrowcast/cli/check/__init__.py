@@ -57,7 +57,7 @@ def _runs(framework: str) -> list[dict[str, Any]]:
     runs = []
     for path, chosen in ("tuned", dispatcher), ("portable", dispatcher.portable()):
         start = time.perf_counter()
-        todo = [case for case in cases if chosen.tuned or case.is_product]  # Only products differ.
+        todo = [case for case in cases if chosen.tuned or case.portable]
         with dispatch.using(chosen):
             faults = {case.name: fault_of(case) for case in progress(todo, f"{framework}, {path}")}
         failures = {name: fault for name, fault in faults.items() if fault}

@@ -65,7 +65,8 @@ class Framework(Protocol):
 
 class Case(NamedTuple):
     name: str
-    is_product: bool
+    portable: bool
+    """Whether to run it on the portable path too. Only products differ there."""
     run: Callable[[], str | None]
     """Says what differs, if anything does."""
 
@@ -170,8 +171,9 @@ class Suite:
 
     def __iter__(self) -> Iterator[Case]:
         def case(name: str, method: Callable[..., str | None], *arguments: Any) -> Case:
-            is_product = method in (self._matmul, self._layer)
-            return Case(name, is_product, functools.partial(method, *arguments))
+            # One shape is enough, and XLA takes long to compile each FP8 product.
+            portable = method in (self._matmul, self._layer) and self._shapes[1] in arguments
+            return Case(name, portable, functools.partial(method, *arguments))
 
         quantizers = {
             f"{cast.format} {cast.block} {cast.scale}": Quantize(cast, None)

@@ -30,9 +30,13 @@ def numpy(x: Tensor) -> Any:
 def train(recipe: Recipe, x: Tensor, w: Tensor, bias: Tensor, g: Tensor) -> Arrays:
     layer = te.Linear(w.shape[1], w.shape[0], params_dtype=w.dtype, device=w.device)
     layer.load_state_dict({"weight": w, "bias": bias})
-    x = x.detach().requires_grad_()
-    for _ in range(2):
-        with te.autocast(recipe=recipe, emulate=True):
-            y = layer(x)
-        gradients = torch.autograd.grad(y, (x, layer.weight, layer.bias), g)
+    x, module = x.detach().requires_grad_(), torch.get_device_module(x.device)
+    module.synchronize()
+    # On a stream of its own, which a launcher that serves only the default one would fail.
+    with module.stream(module.Stream()):
+        for _ in range(2):
+            with te.autocast(recipe=recipe, emulate=True):
+                y = layer(x)
+            gradients = torch.autograd.grad(y, (x, layer.weight, layer.bias), g)
+    module.synchronize()
     return y, *gradients

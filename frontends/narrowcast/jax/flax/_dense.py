@@ -12,7 +12,7 @@ from narrowcast.jax import _state
 from narrowcast.jax._autocast import active
 from narrowcast.jax.dense import dense
 from narrowcast.jax.quantize import QuantizerSet
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_defaults, check_integer
 from narrowcast_core.host import Array
 
 _DEFAULT_KERNEL_INIT = nn.initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
@@ -25,7 +25,7 @@ def _tuple(value: int | Sequence[int]) -> tuple[int, ...]:
 def quantizer_set(module: nn.Module) -> QuantizerSet:
     """The active recipe, with the module's variables for it, which `init` creates."""
     setting = active()
-    if setting is None or not (plan := setting.recipe.plan()).delayed:
+    if setting is None or not (plan := setting.plan).delayed:
         return QuantizerSet(setting, None)
     if not module.has_variable(_state.COLLECTION, "uses"):
         if not module.is_mutable_collection(_state.COLLECTION):
@@ -77,6 +77,8 @@ class DenseGeneral(nn.Module):
             low_rank_adaptation_dim=(self.low_rank_adaptation_dim, 32),
             low_rank_adaptation_alpha=(self.low_rank_adaptation_alpha, None),
         )
+        for size in _tuple(self.features):
+            check_integer("features", size, 1, 2**31 - 1)
         super().__post_init__()
 
     @nn.compact
@@ -102,7 +104,7 @@ class DenseGeneral(nn.Module):
         if self.use_bias:
             bias = self.param("bias", boxed(self.bias_init, self.bias_axes), features, self.dtype)
         setting = active()
-        random = setting and setting.recipe.plan().stochastic and self.has_rng("sr_rng")
+        random = setting and setting.plan.stochastic and self.has_rng("sr_rng")
         return dense(
             inputs,
             kernel,

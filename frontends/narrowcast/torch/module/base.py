@@ -6,17 +6,24 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from narrowcast.torch._delayed import fresh_state
+from narrowcast.torch import _context
+from narrowcast.torch._delayed import Region, fresh_state
+from narrowcast.torch._host import default_device
 from narrowcast_core.host import Arrays
-from narrowcast_core.numerics.delayed import PAST
+from narrowcast_core.numerics.delayed import MULTIPLIER, PAST
 
 __all__ = ["TransformerEngineBaseModule"]
 
 
-def _widened(state: Tensor, width: int) -> Tensor:
-    """The newest amaxes are last, so the room goes before them."""
-    room = state.new_zeros(state.shape[0], width - state.shape[1])
+def _fitted(state: Tensor, width: int, device: torch.device) -> Tensor:
+    """Something may have moved or cast the buffer without going through `Module.to`."""
+    state = fresh_state(device) if state.is_meta else state.to(device, torch.float32)
+    room = state.new_zeros(3, max(width - state.shape[1], 0))  # The newest amaxes stay last.
     return torch.cat([state[:, :PAST], room, state[:, PAST:]], 1)
+
+
+def _eager_region() -> Region | None:
+    return None if torch.compiler.is_compiling() else _context.current().region
 
 
 class TransformerEngineBaseModule(torch.nn.Module):
@@ -36,17 +43,47 @@ class TransformerEngineBaseModule(torch.nn.Module):
     def _reset_state(self, device: torch.device) -> None:
         self._scaling, self._cached = fresh_state(device), None
 
+    def _leave_meta(self) -> None:
+        """Gives the default device's memory to what has none, keeping ties and attributes."""
+        for tensor in *self.parameters(recurse=False), *self.buffers(recurse=False):
+            if tensor.is_meta:
+                real = torch.empty_like(tensor, device=default_device())
+                if isinstance(tensor, torch.nn.Parameter):
+                    real = torch.nn.Parameter(real, tensor.requires_grad)
+                real.__dict__.update(tensor.__dict__)
+                torch.utils.swap_tensors(tensor, real)
+
     def _state(self, width: int, device: torch.device) -> Tensor:
         """The state, made to hold `width` columns on `device` if it does not yet."""
         state = self._scaling
-        if state.device != device or state.dtype is not torch.float32:
-            # Something moved or cast the buffer without going through `Module.to`.
-            state = self._scaling = (
-                fresh_state(device) if state.is_meta else state.to(device, torch.float32)
-            )
-        if state.shape[1] < width:
-            state = self._scaling = _widened(state, width)
+        if state.device != device or state.dtype is not torch.float32 or state.shape[1] < width:
+            if torch.compiler.is_compiling():
+                self._scaling = _fitted(state, width, device)
+            else:
+                with torch.inference_mode(False):
+                    self._scaling = _fitted(state, width, device)
+            return self._scaling
         return state
+
+    def _cached_weight(self, key: str | None, first: bool | None) -> Arrays | None:
+        """The codes to reuse, if any. A replay gets those of its original, and changes nothing."""
+        kept = self._cached
+        if kept is None and first is None:
+            return None
+        reusable = kept[1] if kept and kept[0] == key and first is not None and not first else None
+        if not _context.replaying:
+            if kept and reusable is None:
+                self._cached = None  # The weight may have moved since.
+        elif first is not None and (region := _eager_region()):
+            return region.weights.get(id(self), reusable)
+        return reusable
+
+    def _keep_weight(self, key: str, codes: Arrays) -> None:
+        if not _context.replaying:
+            if self._cached is None:
+                self._cached = key, codes
+            if region := _eager_region():
+                region.weights[id(self)] = codes
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The state follows the module's device, but not its dtype, and is never left empty."""
@@ -86,27 +123,35 @@ class TransformerEngineBaseModule(torch.nn.Module):
             _check_state(state_dict[key])  # Before any weight is overwritten.
         self._cached = None
         super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
-        if self._scaling.is_meta:  # `assign=True` may have just given the weights a device.
+        # Scales belong to the weights that they were fitted to, and `assign=True` may move those.
+        loaded = any(prefix + name in state_dict for name in self._parameters if "weight" in name)
+        if self._scaling.is_meta or (loaded and key not in state_dict):
             self._reset_state(next(self.parameters()).device)
         if key in missing:
             missing.remove(key)
 
 
-def _check_state(state: Any) -> None:
-    if isinstance(state, Tensor) and (
-        state.numel() == 0
-        or (
-            state.is_floating_point()
-            and state.dim() == 2
-            and len(state) == 3
-            and state.shape[1] > PAST
-        )
+def _state_fault(state: Any) -> str | None:
+    if not isinstance(state, Tensor):
+        return type(state).__name__
+    if state.numel() == 0:
+        return None
+    found = f"{state.dtype} {tuple(state.shape)}"
+    if (
+        not state.is_floating_point()
+        or state.dim() != 2
+        or len(state) != 3
+        or state.shape[1] <= PAST
     ):
-        return
-    found = (
-        f"{state.dtype} {tuple(state.shape)}" if isinstance(state, Tensor) else type(state).__name__
-    )
-    raise ValueError(
-        f"_extra_state must be narrowcast's float32 [3, n] scaling state; got {found}. "
-        "Remove that key from the state dict to start the delayed scales afresh"
-    )
+        return found
+    if state.is_meta or (state.isfinite().all() and (state[:, MULTIPLIER] > 0).all()):
+        return None
+    return f"{found} whose scales are not positive and finite"
+
+
+def _check_state(state: Any) -> None:
+    if fault := _state_fault(state):
+        raise ValueError(
+            f"_extra_state must be narrowcast's float32 [3, n] scaling state; got {fault}. "
+            "Remove that key from the state dict to start the delayed scales afresh"
+        )

@@ -1,5 +1,6 @@
 """The linear layer."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -7,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from narrowcast.torch import _context, _linear
+from narrowcast.torch import _checkpoints, _context, _linear
 from narrowcast.torch._autocast import active_key, state_width
 from narrowcast.torch._host import default_device, dtype_name
+from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module.base import TransformerEngineBaseModule
 from narrowcast_core.checks import check_defaults, check_integer
 from narrowcast_core.host import check_float
@@ -33,6 +35,7 @@ _AT_DEFAULTS_ONLY = {
     "ub_bulk_dgrad": False,
     "ub_bulk_wgrad": False,
 }
+_default_init = functools.partial(torch.nn.init.normal_, std=0.023)
 _HINTS = "seq_length", "micro_batch_size"
 
 
@@ -68,7 +71,9 @@ def _parts(split: Sequence[str] | Mapping[str, int] | None, rows: int) -> dict[s
         list(split.values()) if isinstance(split, Mapping) else [rows // len(split)] * len(split)
     )
     parts = {f"{name.rstrip('_')}_": size for name, size in zip(split, sizes, strict=True)}
-    if len(parts) < len(split) or sum(sizes) != rows or min(sizes) < 1:
+    for size in sizes:
+        check_integer(f"the rows of each part of parameters_split={split!r}", size, 1, rows)
+    if len(parts) < len(split) or sum(sizes) != rows:
         raise ValueError(
             f"parameters_split={split!r} must divide out_features={rows} among distinct names"
         )
@@ -113,8 +118,8 @@ class Linear(TransformerEngineBaseModule):
         **compatibility: Any,
     ) -> None:
         _check_compatibility(compatibility)
-        check_integer("in_features", in_features, 1, _MAX_FEATURES)
-        check_integer("out_features", out_features, 1, _MAX_FEATURES)
+        in_features = check_integer("in_features", in_features, 1, _MAX_FEATURES)
+        out_features = check_integer("out_features", out_features, 1, _MAX_FEATURES)
         dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
         check_float("params_dtype", dtype_name(dtype))
         parts, device = _parts(parameters_split, out_features), _device(device)
@@ -128,7 +133,7 @@ class Linear(TransformerEngineBaseModule):
         self.use_bias, self.return_bias = bool(bias), return_bias
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self.save_original_input = save_original_input
-        self._init_method = init_method
+        self._init_method = Initializer(_default_init if init_method is None else init_method)
         self.weight_names = [f"{prefix}weight" for prefix in parts]
         self.bias_names = [f"{prefix}bias" for prefix in parts]
         for key, rows in zip(self.weight_names, parts.values(), strict=True):
@@ -137,22 +142,19 @@ class Linear(TransformerEngineBaseModule):
             )
         for key, rows in zip(self.bias_names, parts.values(), strict=True):
             values = torch.empty(rows if bias else 0, dtype=dtype, device=device)
-            setattr(self, key, Parameter(values) if bias else values)
+            if bias:
+                self.register_parameter(key, Parameter(values))
+            else:
+                self.register_buffer(key, values, persistent=False)
         if device.type != "meta":
             self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Initialises the parameters and scales. Those still on "meta" get the default device."""
-        for key, parameter in list(self.named_parameters(recurse=False)):
-            if parameter.is_meta:
-                values = torch.empty_like(parameter, device=default_device())
-                setattr(self, key, Parameter(values, parameter.requires_grad))
+        self._leave_meta()
         with torch.no_grad():
             for key in self.weight_names:
-                if self._init_method is None:
-                    torch.nn.init.normal_(getattr(self, key), std=0.023)
-                else:
-                    self._init_method(getattr(self, key))
+                self._init_method(getattr(self, key))
             for key in self.bias_names:
                 getattr(self, key).zero_()
         self._reset_state(getattr(self, self.weight_names[0]).device)
@@ -201,6 +203,10 @@ class Linear(TransformerEngineBaseModule):
         None quantizes it on every call. With fused accumulation, True overwrites `main_grad`."""
         if fp8_output or fp8_grad:
             check_defaults("Linear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
+        if is_first_microbatch not in (None, False, True):
+            raise ValueError(
+                f"is_first_microbatch must be None, True or False; got {is_first_microbatch!r}"
+            )
         weight = self._stacked(self.weight_names)
         dtype = self._output_dtype(inp, weight)
         bias = self._stacked(self.bias_names) if self.use_bias else None
@@ -210,6 +216,20 @@ class Linear(TransformerEngineBaseModule):
         if self.return_bias:
             return out, out.new_empty(0) if bias is None else bias.to(dtype)
         return out
+
+    def _fusion(self, weight: Tensor, first: bool | None) -> tuple[Any, Tensor | None]:
+        """The fields of `_linear.Fused`, and the ticket that a compiled call needs."""
+        compiling, training = torch.compiler.is_compiling(), torch.is_grad_enabled()
+        main_grad, ticket, placeholder = None, None, hasattr(weight, "grad_added_to_main_grad")
+        if compiling and training:
+            main_grad, ticket = _linear.main_grad_of(weight), _linear.TICKET
+            if placeholder:
+                weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
+        buffer = getattr(weight, "main_grad", None) if first and not _context.replaying else None
+        if buffer is not None and (training or (not compiling and _checkpoints.will_replay())):
+            buffer.narrowcast_stale = True
+        overwrite = bool(first or getattr(weight, "overwrite_main_grad", False))
+        return (main_grad, overwrite, placeholder), ticket
 
     def _product(
         self,
@@ -221,24 +241,13 @@ class Linear(TransformerEngineBaseModule):
     ) -> Tensor:
         key, fused, ticket = active_key(), None, None
         if self.fuse_wgrad_accumulation and weight.requires_grad:
-            main_grad, placeholder = None, hasattr(weight, "grad_added_to_main_grad")
-            if torch.compiler.is_compiling() and torch.is_grad_enabled():
-                main_grad, ticket = _linear.main_grad_of(weight), _linear.TICKET
-                if placeholder:
-                    weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-            overwrite = bool(first or getattr(weight, "overwrite_main_grad", False))
-            fused = main_grad, overwrite, placeholder
-
-        kept = self._cached
-        stale = kept is not None and (first or first is None or kept[0] != key)
-        if stale and not _context.replaying:
-            self._cached = None  # The weight may have moved since.
+            fused, ticket = self._fusion(weight, first)
+        cached = self._cached_weight(key, first)
         if key is None and fused is None:
             return torch.nn.functional.linear(inp, weight, bias)
 
         width = state_width(key) if key else 0
         state = self._state(width, weight.device) if width else None
-        cached = None if kept is None or stale else kept[1]
         cache = key is not None and first is not None and cached is None
         out, codes = _linear.linear(
             key,
@@ -253,6 +262,6 @@ class Linear(TransformerEngineBaseModule):
             cached,
             cache,
         )
-        if key and codes and not _context.replaying:
-            self._cached = key, codes
+        if key and (used := codes or cached):
+            self._keep_weight(key, used)
         return out  # type: ignore[no-any-return]
