@@ -35,7 +35,6 @@ def test_info(capsys):
     assert "unknown architecture 'sm999'" in capsys.readouterr().out
 
 
-@pytest.mark.backend
 def test_the_demo_learns_under_a_recipe(capsys, tmp_path, framework_name):
     (tmp_path / "t.txt").write_text(PROSE)
     options = "--framework", framework_name, "--recipe", "delayed", "--steps", "12"

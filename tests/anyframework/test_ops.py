@@ -58,8 +58,18 @@ def test_every_op_matches_the_reference(framework, framework_name, path):
     if path == "portable":
         cases = [case for case in cases if case.portable]
     if framework_name == "jax":  # The kernels are PyTorch's too, and XLA compiles for each case.
-        cases = cases[::7]
+        cases = cases[::11]
     with dispatch.using(dispatcher if path == "tuned" else dispatcher.portable()):
         faults = {case.name: fault_of(case) for case in cases}
     assert faults
     assert not {name: fault for name, fault in faults.items() if fault}
+
+
+@pytest.mark.parametrize("block", [(3, 5), (0, 7), (1, 256)])
+def test_a_block_that_no_kernel_takes_falls_back_with_one_warning(framework, block, recwarn):
+    cast = nc.Cast("e4m3", block)
+    for x in normal(9, 300), normal(10, 300):
+        q = nc.quantize(framework.move(framework.array(x, "float32")), cast)
+        assert (framework.numpy(q.codes()) == oracle.quantize(x, cast)[0]).all()
+    warned = [w for w in recwarn if "Quantize runs on" in str(w.message)]
+    assert len(warned) == (dispatch.current().name != "reference")

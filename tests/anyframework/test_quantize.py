@@ -5,7 +5,6 @@ import pytest
 
 import narrowcast as nc
 import oracle
-from narrowcast_backends import dispatch
 from support import normal
 
 pytestmark = pytest.mark.backend
@@ -72,17 +71,6 @@ def test_every_code_and_every_tie_rounds_as_ml_dtypes(framework, name):
     ties = (grid[1:] + grid[:-1]) / 2
     x = np.concatenate([grid, ties, np.nextafter(ties, top), np.nextafter(ties, -top), [-0.0]])
     assert_matches_oracle(framework, x.astype(np.float32)[None], nc.Cast(name), "float32")
-
-
-@pytest.mark.parametrize("block", [(3, 5), (0, 7), (1, 256)])
-def test_a_block_that_no_kernel_takes_falls_back_with_one_warning(framework, block, recwarn):
-    fresh = dispatch.current().portable()
-    fresh._warned = set()
-    with dispatch.using(fresh):
-        for rows in 9, 10:
-            assert_matches_oracle(framework, normal(rows, 300), nc.Cast("e4m3", block), "float32")
-    warned = [w for w in recwarn if "Quantize runs on" in str(w.message)]
-    assert len(warned) == (fresh.name != "reference")
 
 
 @every_cast

@@ -7,6 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import narrowcast as nc
+from narrowcast_backends import dispatch
 from support import ROOT
 
 FOLDER = ROOT.parent / "shared" / "vectors"
@@ -49,8 +50,9 @@ def test_vectors(framework, framework_name, scheme):
         x = framework.move(framework.array(x.astype("float32"), x.dtype.name))
         if case["fp32_subnormals"] and framework_name == "jax" and x.device.platform == "cpu":
             continue  # XLA flushes them there.
-        # Eagerly, JAX jits each op by itself; a third of the cases are also jitted whole.
-        for way in ways[: 1 + (i % 3 == 0)]:
+        # Eagerly, JAX jits each op by itself. XLA cannot rewrite a kernel, so there a sample of
+        # the cases is enough to jit whole.
+        for way in ways if dispatch.current().backend is None or i % 8 == 0 else ways[:1]:
             for part, got in way(x, cast_of(case)).items():
                 want = tensors.get(f"{case['name']}/{part}")
                 if want is not None:

@@ -151,13 +151,13 @@ def _run(op: Op, dispatcher: Dispatcher, device: Device, *arrays: Array) -> Arra
     arrays = tuple(_partition.vary(x, varying) for x in arrays)
 
     def run(*arrays: Array) -> Arrays:
-        if not dispatcher.serves(device) or any(x is not None and x.size == 0 for x in arrays):
-            return host.run(op, *arrays)  # Plain JAX, which XLA partitions and batches by itself.
+        plain = reference.route(op)
+        if dispatcher.route(op, host.specs(arrays), device) == plain:
+            return plain(host, arrays)  # XLA partitions and batches its own operations.
         kernels = functools.partial(_on_kernels, op, host)
         if device.kind == "cpu":
             return kernels(*arrays)
         # A traced function may yet be given arrays that live on the CPU.
-        plain = reference.route(op)
         return lax.platform_dependent(*arrays, cpu=lambda *xs: plain(host, xs), default=kernels)  # type: ignore[no-any-return]
 
     return _partition.automatically(run, arrays, _explicit_results(op, host.specs(arrays), arrays))  # type: ignore[no-any-return]
