@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 import math
 import warnings
@@ -143,6 +144,7 @@ def _like_a_gpu() -> Iterator[None]:
     types. It also expects kernels that were defined under TRITON_INTERPRET, which cannot compile.
     """
     stock, builder = interpreter._patch_lang, interpreter.InterpreterBuilder
+    running = interpreter.interpreter_builder
 
     def patch_language(function: Any) -> Any:
         # `triton.language.standard` reaches the builtins through `core`, and we through `tl`.
@@ -156,6 +158,8 @@ def _like_a_gpu() -> Iterator[None]:
     patches = [
         (interpreter, "_patch_lang", patch_language),
         (interpreter, "_convert_float", _convert),
+        # Its checks for integer overflow only ever fire in debug mode, but double the time.
+        (running, "options", dataclasses.replace(running.options, sanitize_overflow=False)),
         (builder, "create_dot", _dot),
         (builder, "create_maxnumf", lambda self, a, b: self.binary_op(a, b, np.fmax)),
         (builder, "create_minnumf", lambda self, a, b: self.binary_op(a, b, np.fmin)),

@@ -29,28 +29,23 @@ _ON_HOPPER = _EVERYWHERE | {
 def _problem(op: Matmul, specs: Specs, arch: str) -> Problem:
     lhs, rhs = op.product.lhs, op.product.rhs
     modes = _MODES.get(lhs.block), _MODES.get(rhs.block)
-    if not (
-        modes[0] is not None
-        and modes[1] is not None
-        and modes in (_ON_HOPPER if arch == "sm90" else _EVERYWHERE)
-    ):
+    if modes not in (_ON_HOPPER if arch == "sm90" else _EVERYWHERE):
         raise DeclinedError(f"cuBLASLt takes no blocks of {lhs.block} by {rhs.block} on {arch}")
     m, n, k = op.sizes(specs)
     blocks = lhs.block[1] > 0
-    # Block scales need whole groups of rows: 4 by the manual, 8 in Transformer Engine's experience.
-    padded = round_up(m, 8) if blocks else m
+    padded = round_up(m, 8) if blocks else m  # As Transformer Engine found block scales to need.
+    takes_bias = op.dtype != "float32"  # An fp32 output takes only a bfloat16 one.
     return Problem(
-        padded,
-        n,
-        k,
-        lhs.format,
-        rhs.format,
-        modes[0],
-        modes[1],
-        op.dtype,
+        m=padded,
+        n=n,
+        k=k,
+        lhs=lhs.format,
+        rhs=rhs.format,
+        lhs_scale=_MODES[lhs.block],
+        rhs_scale=_MODES[rhs.block],
+        out=op.dtype,
         fast_accumulate=op.product.fast_accumulate and not blocks,
-        bias=specs[6] is not None
-        and op.dtype != "float32",  # An fp32 output takes only a bf16 one.
+        bias=specs[6] is not None and takes_bias,
         accumulate=specs[7] is not None and padded == m,
     )
 

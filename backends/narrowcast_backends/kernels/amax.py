@@ -1,6 +1,6 @@
 """The maxima that span a whole axis, for both copies, from one read."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
@@ -18,19 +18,26 @@ PARTIALS = 512
 _ZERO_TILE = Tile(1, 1024, 4)
 
 
-class Reduction(NamedTuple):
+@dataclass(frozen=True)
+class Reduction:
     """All of a Cast that its amax stage depends on."""
 
-    block: tuple[int, int]
+    by_row: bool
+    by_col: bool
     hadamard: str | None
     keep_nan: bool
 
-    @staticmethod
-    def of(cast: Cast | None) -> "Reduction | None":
-        if cast is None or cast.amax_block is None:
-            return None
-        tiles.check_block(cast)
-        return Reduction(cast.amax_block, cast.hadamard, carries_nan(cast))
+    @property
+    def by_line(self) -> bool:
+        return self.by_row or self.by_col
+
+
+def _reduction(cast: Cast | None) -> Reduction | None:
+    if cast is None or cast.amax_block is None:
+        return None
+    tiles.check_block(cast)
+    high, wide = cast.amax_block
+    return Reduction(high == 1, wide == 1, cast.hadamard, carries_nan(cast))
 
 
 @triton.jit
@@ -45,13 +52,14 @@ def magnitude(v: tl.tensor, KEEP_NAN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _gather(
     best: tl.tensor, v: tl.tensor, out: tl.tensor, r: tl.tensor, c: tl.tensor, size: tl.tensor,
-    BY_ROW: tl.constexpr, BY_COL: tl.constexpr, HADAMARD: tl.constexpr, KEEP_NAN: tl.constexpr,
+    HOW: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Folds a tile into `best` or, for a maximum a row or column, into `out`."""
-    found = magnitude(hadamard.rotate(v, HADAMARD), KEEP_NAN)
-    if BY_ROW or BY_COL:
-        index = r if BY_ROW else c
-        line = tl.maximum(tl.max(found, 1 if BY_ROW else 0), 0.0)
+    HADAMARD: tl.constexpr = HOW.hadamard
+    found = magnitude(hadamard.rotate(v, HADAMARD), HOW.keep_nan)
+    if HOW.by_line:
+        index = r if HOW.by_row else c
+        line = tl.maximum(tl.max(found, 1 if HOW.by_row else 0), 0.0)
         # Floats that are not negative order as their bits do.
         bits = out.to(tl.pointer_type(tl.int32))
         tl.atomic_max(bits + index, as_bits(line), index < size, sem="relaxed")
@@ -64,26 +72,21 @@ def _gather(
 def amax_kernel(
     x: tl.tensor, out: tl.tensor, out_t: tl.tensor,
     rows: tl.tensor, cols: tl.tensor, size: tl.tensor, size_t: tl.tensor,
-    BY_ROW: tl.constexpr, BY_COL: tl.constexpr, HADAMARD: tl.constexpr, KEEP_NAN: tl.constexpr,
-    BY_ROW_T: tl.constexpr, BY_COL_T: tl.constexpr, HADAMARD_T: tl.constexpr,
-    KEEP_NAN_T: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     best, best_t = tl.zeros([ROWS, COLS], tl.float32), tl.zeros([COLS, ROWS], tl.float32)
-    for tile in range(
-        tl.program_id(0), tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS), tl.num_programs(0)
-    ):
+    count = tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS)
+    for tile in range(tl.program_id(0), count, tl.num_programs(0)):
         top, left = tiles.corner(tile, cols, ROWS, COLS)
         r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
         v = tiles.load_wide(x, r, c, rows, cols)
-        if out is not None:
-            best = _gather(best, v, out, r, c, size, BY_ROW, BY_COL, HADAMARD, KEEP_NAN)
-        if out_t is not None:
-            best_t = _gather(
-                best_t, tl.trans(v), out_t, c, r, size_t, BY_ROW_T, BY_COL_T, HADAMARD_T, KEEP_NAN_T
-            )
-    if out is not None and not (BY_ROW or BY_COL):
+        if FIRST is not None:
+            best = _gather(best, v, out, r, c, size, FIRST)
+        if SECOND is not None:
+            best_t = _gather(best_t, tl.trans(v), out_t, c, r, size_t, SECOND)
+    if FIRST is not None and not FIRST.by_line:
         tl.store(out + tl.program_id(0), tl.max(best))
-    if out_t is not None and not (BY_ROW_T or BY_COL_T):
+    if SECOND is not None and not SECOND.by_line:
         tl.store(out_t + tl.program_id(0), tl.max(best_t))
 
 
@@ -101,52 +104,33 @@ def zero_kernel(
 def append(program: Program, op: Amax, x: Buffer, target: Target) -> list[Buffer | None]:
     """Adds the stage to `program`. A whole tensor's maximum is left as partial ones, `[n, 1]`."""
     rows, cols = x.spec.shape
-    first, second = Reduction.of(op.rows), Reduction.of(op.cols)
+    first, second = _reduction(op.rows), _reduction(op.cols)
     if first is None and second is None:
         return [None, None]
-    shared = first == second and first is not None and first.block == (0, 0) and not first.hadamard
-    stages = first, None if shared else second
-    plain = all(not stage or (stage.block == (0, 0) and not stage.hadamard) for stage in stages)
+    plain = not any(how and (how.by_line or how.hadamard) for how in (first, second))
+    shared = plain and first == second
     tile = target.tiles.amax if plain else target.tiles.quantize_heavy
     programs = min(tiles.count(rows, cols, tile), PARTIALS)
 
-    arguments: dict[str, object] = {}
-    lines: dict[str, object] = {}
-    outputs: list[Buffer | None] = []
-    for tag, stage, spec in zip(("", "_t"), stages, op.infer((x.spec,)), strict=True):
-        block, rotation, keep_nan = stage or ((0, 0), None, False)
-        size = max(spec.shape) if spec and any(block) else 0
-        out = (
-            program.allocate(spec if spec and size else Spec((programs, 1), "float32"))
-            if stage
-            else None
-        )
-        outputs.append(out)
-        lines |= {f"out{tag}": out if size else None, f"size{tag}": size}
-        constants = {
-            "by_row": block[0],
-            "by_col": block[1],
-            "hadamard": rotation,
-            "keep_nan": keep_nan,
-        }
-        arguments |= {f"out{tag}": out, f"size{tag}": size}
-        arguments |= {f"{name}{tag}".upper(): value for name, value in constants.items()}
-    if longest := max(size for size in lines.values() if isinstance(size, int)):
-        program.launch(
-            zero_kernel, cdiv(longest, _ZERO_TILE.cols), _ZERO_TILE, **lines, BLOCK=_ZERO_TILE.cols
-        )
+    def allocate(how: Reduction | None, spec: Spec | None) -> tuple[Buffer | None, int]:
+        """The buffer, and how many maxima in it must start at zero."""
+        if how and how.by_line and spec:
+            return program.allocate(spec), max(spec.shape)
+        return program.allocate(Spec((programs, 1), "float32")) if how else None, 0
+
+    second = None if shared else second
+    (out, size), (out_t, size_t) = map(allocate, (first, second), op.infer((x.spec,)))
+    sizes = {"size": size, "size_t": size_t}
+    if size or size_t:
+        lines = {"out": out if size else None, "out_t": out_t if size_t else None}
+        count = cdiv(max(size, size_t), _ZERO_TILE.cols)
+        program.launch(zero_kernel, count, _ZERO_TILE, **lines, **sizes, BLOCK=_ZERO_TILE.cols)
+    buffers = {"x": x, "out": out, "out_t": out_t}
+    constants = {"FIRST": first, "SECOND": second, "ROWS": tile.rows, "COLS": tile.cols}
     program.launch(
-        amax_kernel,
-        programs,
-        tile,
-        x=x,
-        rows=rows,
-        cols=Width(cols),
-        **arguments,
-        ROWS=tile.rows,
-        COLS=tile.cols,
+        amax_kernel, programs, tile, **buffers, rows=rows, cols=Width(cols), **sizes, **constants
     )
-    return [outputs[0], outputs[0]] if shared else outputs
+    return [out, out if shared else out_t]
 
 
 def lower(op: Amax, specs: Specs, target: Target) -> Program:

@@ -1,9 +1,9 @@
 """Every op, on awkward inputs, against the reference backend. The test suite runs these too."""
 
-import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -13,7 +13,7 @@ from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.cast import Cast
 from narrowcast_core.formats import ELEMENTS
 from narrowcast_core.host import Array, Arrays, Host
-from narrowcast_core.numerics.delayed import AMAX, FITTED, GRAD, MULTIPLIER, History
+from narrowcast_core.numerics.delayed import AMAX, FITTED, GRAD, INPUT, MULTIPLIER, WEIGHT, History
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
@@ -65,10 +65,10 @@ class Framework(Protocol):
 
 class Case(NamedTuple):
     name: str
-    portable: bool
-    """Whether to run it on the portable path too. Only products differ there."""
     run: Callable[[], str | None]
     """Says what differs, if anything does."""
+    portable: bool = False
+    """Whether to run it on the portable path too. Only products differ there."""
 
 
 def difference(got: Any, want: Any, tolerance: float = 0) -> str | None:
@@ -86,7 +86,7 @@ def difference(got: Any, want: Any, tolerance: float = 0) -> str | None:
 
 
 class Suite:
-    """`shapes` are rows, inputs and outputs; the first should be aligned, and the second ragged."""
+    """`shapes` are three of (rows, inputs, outputs). The second, ragged, gets odd values too."""
 
     def __init__(
         self, framework: Framework, arch: str, shapes: tuple[tuple[int, int, int], ...]
@@ -169,62 +169,52 @@ class Suite:
         with dispatch.using(self._reference):
             return self._compare(got, self._framework.train(recipe, *operands), PRODUCT_TOLERANCE)
 
-    def __iter__(self) -> Iterator[Case]:
-        def case(name: str, method: Callable[..., str | None], *arguments: Any) -> Case:
-            # One shape is enough, and XLA takes long to compile each FP8 product.
-            portable = method in (self._matmul, self._layer) and self._shapes[1] in arguments
-            return Case(name, portable, functools.partial(method, *arguments))
-
-        quantizers = {
-            f"{cast.format} {cast.block} {cast.scale}": Quantize(cast, None)
-            for cast in _OTHER_CASTS
-        }
+    def _plans(self) -> Iterator[tuple[str, Product, Product, Product]]:
         for name, recipe in _RECIPES.items():
             fprop, dgrad, wgrad = self._here.resolve(recipe, emulate=True).products()
-            pairs = (fprop.lhs, wgrad.rhs), (fprop.rhs, dgrad.rhs), (dgrad.lhs, wgrad.lhs)
-            for slot, tensor in enumerate(("input", "weight", "gradient")):
-                op = Quantize(*pairs[slot], slot)
-                if slot in (0, GRAD) or pairs[slot] != pairs[0]:
-                    quantizers[f"{name} {tensor}"] = op
+            yield name, fprop, dgrad, wgrad
+
+    def _cast_cases(self) -> Iterator[Case]:
+        ops = {f"{c.format} {c.block} {c.scale}": Quantize(c, None) for c in _OTHER_CASTS}
+        for name, fprop, dgrad, wgrad in self._plans():
+            ops[f"{name} input"] = Quantize(fprop.lhs, wgrad.rhs, INPUT)
+            if fprop.rhs != fprop.lhs:
+                ops[f"{name} weight"] = Quantize(fprop.rhs, dgrad.rhs, WEIGHT)
+            ops[f"{name} gradient"] = Quantize(dgrad.lhs, wgrad.lhs, GRAD)
+        for name, op in ops.items():
+            for (m, k, _), dtype in zip(
+                self._shapes, ("bfloat16", "float32", "float16"), strict=True
+            ):
+                label, operand = f"{name} {m, k} {dtype}", ((m, k), dtype, dtype == "float32")
+                yield Case(f"quantize {label}", partial(self._quantize, op, *operand))
+                if op.slot != GRAD:
+                    yield Case(
+                        f"dequantize {label}", partial(self._dequantize, op.casts[-1], *operand)
+                    )
+
+    def _product_cases(self) -> Iterator[Case]:
+        ragged = self._shapes[1]
+        for name, fprop, dgrad, wgrad in self._plans():
             variants = (
                 (fprop, "bfloat16", "bias"),
                 (fprop, "float32", "bias"),
                 (dgrad, "float16", "NaN"),
                 (wgrad, "float32", "sum"),
             )
-            for shape in self._shapes:
-                for product, dtype, extra in variants:
-                    yield case(
-                        f"matmul {name} {shape} {dtype} {extra}",
-                        self._matmul,
-                        product,
-                        shape,
-                        dtype,
-                        extra,
-                    )
-            if name in RECIPES:
-                # Each device draws its own random numbers.
-                steady = (
-                    replace(recipe, disable_stochastic_rounding=True)
-                    if isinstance(recipe, NVFP4BlockScaling)
-                    else recipe
-                )
-                yield case(f"layer {name} {self._shapes[1]}", self._layer, steady, self._shapes[1])
-        for name, op in quantizers.items():
-            for i, (m, k, _) in enumerate(self._shapes):
-                dtype = ("bfloat16", "float32", "float16")[i % 3]
-                yield case(
-                    f"quantize {name} {m, k} {dtype}", self._quantize, op, (m, k), dtype, i == 1
-                )
-                if i < 2 and "gradient" not in name:
-                    yield case(
-                        f"dequantize {name} {m, k} {dtype}",
-                        self._dequantize,
-                        op.casts[-1],
-                        (m, k),
-                        dtype,
-                        i == 1,
-                    )
+            for shape, (product, dtype, extra) in itertools.product(self._shapes, variants):
+                run = partial(self._matmul, product, shape, dtype, extra)
+                # One shape is enough for the portable path: XLA is slow to compile FP8 products.
+                yield Case(f"matmul {name} {shape} {dtype} {extra}", run, portable=shape == ragged)
+        # Each device would draw its own random numbers.
+        steady = RECIPES | {"nvfp4": NVFP4BlockScaling(disable_stochastic_rounding=True)}
+        for name, recipe in steady.items():
+            yield Case(
+                f"layer {name} {ragged}", partial(self._layer, recipe, ragged), portable=True
+            )
+
+    def __iter__(self) -> Iterator[Case]:
+        yield from self._cast_cases()
+        yield from self._product_cases()
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
-                yield case(f"update scales, history {rule.length}", self._update, rule)
+                yield Case(f"update scales, history {rule.length}", partial(self._update, rule))
