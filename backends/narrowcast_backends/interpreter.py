@@ -155,7 +155,15 @@ def _like_a_gpu() -> Iterator[None]:
         scope.restore = lambda: (restore(), inner.restore())
         return scope
 
+    stock_splat = builder.create_splat
+
+    def splat(self: Any, kind: Any, scalar: Any) -> Any:
+        if scalar.data.dtype == np.bool_:  # A comparison's result is labelled as its operands are.
+            scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+        return stock_splat(self, kind, scalar)
+
     patches = [
+        (builder, "create_splat", splat),
         (interpreter, "_patch_lang", patch_language),
         (interpreter, "_convert_float", _convert),
         # Its checks for integer overflow only ever fire in debug mode, but double the time.

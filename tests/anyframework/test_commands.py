@@ -66,7 +66,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     (tmp_path / "t").write_bytes(
         PROSE.replace("\n", newline).replace("é", "e\u0301").encode(encoding)
     )
-    assert text.read(tmp_path / "t") == PROSE.encode()
+    assert text.read(tmp_path / "t") == PROSE.rstrip().encode()
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from narrowcast_backends.recording import record
 from narrowcast_core.host import Spec
 from narrowcast_core.layers.linear import Linear
 from narrowcast_core.numerics.delayed import History
+from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.ops.update_scales import UpdateScales
 from support import RECIPES
@@ -66,6 +67,16 @@ def test_kernels_do_not_depend_on_the_row_count(name):
 
 def test_a_width_whose_scales_need_padding_is_still_one_program():
     assert names(step_program("block", 128, 768, 512)).count("pad") == 1
+
+
+def test_the_interpreter_multiplies_under_each_supported_triton():
+    cast, product = nc.Cast("e4m3"), nc.recipe.Float8CurrentScaling().plan().fprop
+    specs = *cast.stored(3, 16), *cast.stored(5, 16), None, None
+    executable = dispatch.Dispatcher("cuda", "sm90").route(Matmul(product, "float32"), specs, CPU)
+    ones, half, out = np.full((5, 16), 0x38, np.uint8), np.float32([0.5]), np.zeros((3, 5), "f")
+    side = ones.ctypes.data, half.ctypes.data, 0
+    executable.run(0, 0, [*side, *side, 0, 0, out.ctypes.data])
+    np.testing.assert_array_equal(out, np.full((3, 5), 4))
 
 
 def test_all_layers_update_in_one_launch():

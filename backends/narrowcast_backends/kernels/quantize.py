@@ -99,8 +99,11 @@ def _store(
         j = scales.block_of(left, CAST.block[1]) + tl.arange(0, scale.shape[1])[None, :]
         where, exists = scales.address(to_scales, i, j, rows, stride * PER_BYTE, CAST)
         # Of the tiles that share a scale, the first writes it.
-        first = ((top == 0) | (CAST.block[0] > 0)) & ((left == 0) | (CAST.block[1] > 0))
-        tl.store(where, scale, exists & first)
+        if CAST.block[0] == 0:
+            exists &= i + top == 0
+        if CAST.block[1] == 0:
+            exists &= j + left == 0
+        tl.store(where, scale, exists)
     if to_tensor_scale is not None:
         tl.store(to_tensor_scale, tensor_scale, tl.program_id(0) == 0)
 

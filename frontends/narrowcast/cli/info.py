@@ -24,7 +24,7 @@ def _versions(dispatcher: dispatch.Dispatcher) -> dict[str, str]:
     for package in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
-    found = {name: dotted(version) for name, version in dispatcher.versions.items()} | found
+    found |= {name: dotted(version) for name, version in dispatcher.versions.items()}
     if "cuda" in dispatcher.drivers:
         try:
             found["cublasLt"] = dotted(

@@ -133,7 +133,12 @@ def partitioned(op: Op, specs: Specs, host: Host, mesh: Any) -> Callable[..., Ar
             each = ([mesh_axes.get(letter) or None for letter in labels] for labels, _ in side)
             return tuple(NamedSharding(mesh, PartitionSpec(*entries)) for entries in each)
 
-        return mesh, per_shard(mesh_axes), shardings(outputs), shardings(inputs)
+        def local(*arrays: Array) -> Arrays:
+            # Under the caller's Explicit mesh, JAX would constrain the shards' own shardings.
+            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                return per_shard(mesh_axes)(*arrays)
+
+        return mesh, local, shardings(outputs), shardings(inputs)
 
     call = custom_partitioning(per_shard({}))
     rule, factors = _rule(inputs, outputs, units)

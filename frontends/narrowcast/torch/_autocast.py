@@ -1,6 +1,7 @@
 """The context that turns quantization on."""
 
 import functools
+import gc
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
@@ -58,9 +59,12 @@ def _register(dispatcher: Dispatcher, setting: Setting) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _register_traced(recipe: Recipe | None, emulate: bool, identity: int) -> str:
-    """Taking the recipe's `id` is what makes Dynamo guard on it."""
-    return _register(dispatch.current(), Setting.of(recipe or get_default_recipe(), emulate))
+def _register_traced(identity: int, emulate: bool) -> str:
+    """Taking the recipe's `id` makes Dynamo guard on it; PyTorch 2.11 cannot pass the object."""
+    recipe = get_default_recipe()
+    if identity:
+        recipe = check_recipe(next((x for x in gc.get_objects() if id(x) == identity), None))
+    return _register(dispatch.current(), Setting.of(recipe, emulate))
 
 
 class autocast:
@@ -118,7 +122,7 @@ class autocast:
             key = None
             if self._enabled:
                 identity = 0 if self._recipe is None else id(self._recipe)
-                key = _register_traced(self._recipe, self._emulate, identity)
+                key = _register_traced(identity, self._emulate)
             if key and state_width(key):
                 torch._dynamo.graph_break(
                     msg="delayed scales move as autocast ends: put it around the compiled function"

@@ -48,4 +48,5 @@ def read(path: Path) -> bytes:
             f"--text {name} holds NUL bytes, so it is binary, or UTF-16 without a byte-order mark; "
             "save it as UTF-8"
         )
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n")).encode()
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
+    return unicodedata.normalize("NFC", text).encode()
