@@ -1,5 +1,7 @@
 """The delayed-scaling update: one launch for all layers, through a table of their addresses."""
 
+from dataclasses import dataclass
+
 import triton
 import triton.language as tl
 
@@ -12,6 +14,14 @@ from narrowcast_core.ops.update_scales import HEAD, UpdateScales
 
 _HEAD = tl.constexpr(HEAD)
 _TILE = Tile(1, 1024, 4)
+
+
+@dataclass(frozen=True)
+class Maxima:
+    """Triton would take a bare tuple for several arguments."""
+
+    tops: tuple[float, ...]
+    count: int
 
 
 @triton.jit
@@ -39,20 +49,17 @@ def _advance(
 @triton.jit
 def update_scales_kernel(
     table: tl.tensor, heads: tl.tensor, width: tl.tensor, length: tl.tensor,
-    INPUT: tl.constexpr, WEIGHT: tl.constexpr, GRAD: tl.constexpr,
-    HEADROOM: tl.constexpr, MOST_RECENT: tl.constexpr, BLOCK: tl.constexpr,
+    MAXIMA: tl.constexpr, HEADROOM: tl.constexpr, MOST_RECENT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    layer, slot = tl.program_id(0) // 3, tl.program_id(0) % 3
+    layer, slot = tl.program_id(0) // MAXIMA.count, tl.program_id(0) % MAXIMA.count
     row = tl.load(table + layer).to(tl.pointer_type(tl.float32)) + slot * width
     head = tl.arange(0, _HEAD)
     tl.store(heads + tl.program_id(0) * _HEAD + head, tl.load(row + head))
     tl.debug_barrier()
-    for which in tl.static_range(3):
-        if (INPUT, WEIGHT, GRAD)[which] > 0:  # noqa: SIM102 (one is decided at compile time)
+    for which in tl.static_range(MAXIMA.count):
+        if MAXIMA.tops[which] > 0:  # noqa: SIM102 (one is decided at compile time)
             if slot == which:
-                _advance(
-                    row, width, length, (INPUT, WEIGHT, GRAD)[which], HEADROOM, MOST_RECENT, BLOCK
-                )
+                _advance(row, width, length, MAXIMA.tops[which], HEADROOM, MOST_RECENT, BLOCK)
 
 
 def lower(op: UpdateScales, specs: Specs, target: Target) -> Program:
@@ -61,17 +68,17 @@ def lower(op: UpdateScales, specs: Specs, target: Target) -> Program:
     program = Program(specs)
     states = [buffer for buffer in program.inputs() if buffer]
     table: Buffer = program.allocate(Spec((len(states),), "int64"))
-    heads = program.allocate(Spec((len(states), 3, HEAD), "float32"))
+    heads = program.allocate(Spec((len(states), len(op.maxima), HEAD), "float32"))
     program.table = table.position
     program.launch(
         update_scales_kernel,
-        3 * len(states),
+        len(op.maxima) * len(states),
         _TILE,
         table=table,
         heads=heads,
         width=states[0].spec.shape[1],
         length=op.rule.length,
-        **dict(zip(("INPUT", "WEIGHT", "GRAD"), op.maxima, strict=True)),
+        MAXIMA=Maxima(op.maxima, len(op.maxima)),
         HEADROOM=2.0**-op.rule.margin,
         MOST_RECENT=op.rule.amax == "most_recent",
         BLOCK=_TILE.cols,

@@ -5,7 +5,7 @@ A layer's state is one fp32 matrix with a row for each of its input, weight and 
     [multiplier, the format maximum it was fitted to (0: none yet), this step's amax, past amaxes]
 
 The newest past amax is last. A history shorter than the row uses its end and zeroes the rest, so
-one state serves every length that it can hold.
+one state serves every length that it can hold. An MLP has three more rows, for its second product.
 """
 
 import math
@@ -16,7 +16,8 @@ from narrowcast_core.checks import check_choice, check_integer
 from narrowcast_core.formats import FP32_MAX
 from narrowcast_core.host import Array, Host
 
-INPUT, WEIGHT, GRAD = range(3)
+TENSORS = 3
+INPUT, WEIGHT, GRAD = range(TENSORS)
 MULTIPLIER, FITTED, AMAX, PAST = range(4)
 DEFAULT_LENGTH = 1024
 MAX_LENGTH = 1 << 20

@@ -20,18 +20,20 @@ class UpdateScales(Op):
     """
 
     rule: History
-    maxima: tuple[float, float, float]
+    maxima: tuple[float, ...]
 
     def infer(self, specs: Specs) -> Specs:
-        first = specs[0]
+        first, rows = specs[0], len(self.maxima)
         needed = max(AMAX + self.rule.length, HEAD)
         if (
             first is None
             or first.shape[1] < needed
-            or set(specs) != {Spec((3, first.shape[1]), "float32")}
+            or set(specs) != {Spec((rows, first.shape[1]), "float32")}
         ):
-            raise ValueError(f"states must all be float32 [3, {needed} or more]; got {set(specs)}")
-        return *specs, Spec((len(specs), 3, HEAD), "float32")
+            raise ValueError(
+                f"states must all be float32 [{rows}, {needed} or more]; got {set(specs)}"
+            )
+        return *specs, Spec((len(specs), rows, HEAD), "float32")
 
     def updates(self, specs: Specs) -> Mapping[int, int]:
         return {i: i for i in range(len(specs))}
@@ -39,7 +41,7 @@ class UpdateScales(Op):
     def reference(self, host: Host, arrays: Arrays) -> Arrays:
         xp = host.xp
         states = xp.stack(arrays)
-        rows = [states[:, slot] for slot in range(3)]
+        rows = [states[:, slot] for slot in range(len(self.maxima))]
         for slot, top in enumerate(self.maxima):
             if top:
                 old = rows[slot]

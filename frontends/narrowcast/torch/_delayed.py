@@ -12,15 +12,16 @@ from torch import Tensor
 
 from narrowcast.torch._host import HOST
 from narrowcast_core.host import Arrays
-from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, MULTIPLIER, History
+from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, MULTIPLIER, TENSORS, History
 from narrowcast_core.ops.update_scales import UpdateScales
 
 _update = lru_cache(maxsize=64)(UpdateScales)
 
 
-def fresh_state(device: torch.device) -> Tensor:
+def fresh_state(device: torch.device, products: int = 1) -> Tensor:
     with torch.inference_mode(False):
-        state = torch.zeros(3, AMAX + DEFAULT_LENGTH, dtype=torch.float32, device=device)
+        shape = TENSORS * products, AMAX + DEFAULT_LENGTH
+        state = torch.zeros(shape, dtype=torch.float32, device=device)
         state[:, MULTIPLIER] = 1
     return state
 
@@ -33,7 +34,8 @@ class Pending:
         self._before: dict[int, tuple[Tensor, int]] = {}
 
     def add(self, state: Tensor, rule: History, slot: int, top: float) -> None:
-        self._states.setdefault(state.data_ptr(), (state, rule, [0.0] * 3))[2][slot] = top
+        entry = state, rule, [0.0] * state.shape[0]
+        self._states.setdefault(state.data_ptr(), entry)[2][slot] = top
 
     def update(self) -> None:
         """One launch for all the layers that are alike, which is usually all of them."""

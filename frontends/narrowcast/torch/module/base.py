@@ -1,4 +1,4 @@
-"""What every layer shares: its delayed-scaling state, and its cache of quantized weights."""
+"""What the layers share."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -7,41 +7,20 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _context
-from narrowcast.torch._delayed import Region, fresh_state
+from narrowcast.torch._delayed import Region
 from narrowcast.torch._host import default_device
+from narrowcast.torch.module._scaled import Scaled
 from narrowcast_core.host import Arrays
-from narrowcast_core.numerics.delayed import MULTIPLIER, PAST
 
 __all__ = ["TransformerEngineBaseModule"]
-
-
-def _fitted(state: Tensor, width: int, device: torch.device) -> Tensor:
-    """Something may have moved or cast the buffer without going through `Module.to`."""
-    state = fresh_state(device) if state.is_meta else state.to(device, torch.float32)
-    room = state.new_zeros(3, max(width - state.shape[1], 0))  # The newest amaxes stay last.
-    return torch.cat([state[:, :PAST], room, state[:, PAST:]], 1)
 
 
 def _eager_region() -> Region | None:
     return None if torch.compiler.is_compiling() else _context.current().region
 
 
-class TransformerEngineBaseModule(torch.nn.Module):
-    """The base of narrowcast's layers, under the name that scripts test for with `isinstance`.
-
-    The state is one fp32 tensor, there from construction. It is saved under `_extra_state`, the key
-    that Transformer Engine's users already filter on, and a state dict may lack it.
-    """
-
-    _scaling: Tensor
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__()
-        self.register_buffer("_scaling", fresh_state(device), persistent=False)
-        self._cached: tuple[str, Arrays] | None = None
-
-    def _reset_state(self, device: torch.device) -> None:
-        self._scaling, self._cached = fresh_state(device), None
+class Leaf(torch.nn.Module):
+    """A layer that can be built on the meta device, and can load Transformer Engine's keys."""
 
     def _leave_meta(self) -> None:
         """Gives the default device's memory to what has none, keeping ties and attributes."""
@@ -53,17 +32,24 @@ class TransformerEngineBaseModule(torch.nn.Module):
                 real.__dict__.update(tensor.__dict__)
                 torch.utils.swap_tensors(tensor, real)
 
-    def _state(self, width: int, device: torch.device) -> Tensor:
-        """The state, made to hold `width` columns on `device` if it does not yet."""
-        state = self._scaling
-        if state.device != device or state.dtype is not torch.float32 or state.shape[1] < width:
-            if torch.compiler.is_compiling():
-                self._scaling = _fitted(state, width, device)
-            else:
-                with torch.inference_mode(False):
-                    self._scaling = _fitted(state, width, device)
-            return self._scaling
-        return state
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        """Transformer Engine saves an `_extra_state` even for layers that have no scales."""
+        if not isinstance(self, Scaled):
+            state_dict.pop(f"{prefix}_extra_state", None)  # From `load_state_dict`'s own copy.
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+class TransformerEngineBaseModule(Scaled, Leaf):
+    """The base of the quantized layers, under the name that scripts test for with `isinstance`."""
+
+    def __init__(self, device: torch.device, products: int = 1) -> None:
+        super().__init__()
+        self._add_state(device, products)
+        self._cached: tuple[str, Arrays] | None = None
+
+    def _reset_state(self, device: torch.device) -> None:
+        super()._reset_state(device)
+        self._cached = None
 
     def _cached_weight(self, key: str | None, first: bool | None) -> Arrays | None:
         """The codes to reuse, if any. A replay gets those of its original, and changes nothing."""
@@ -86,72 +72,9 @@ class TransformerEngineBaseModule(torch.nn.Module):
                 region.weights[id(self)] = codes
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """The state follows the module's device, but not its dtype, and is never left empty."""
-        state = self._scaling
-        self._scaling, self._cached = state.new_empty(0), None
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            device = self._scaling.device
-            self._scaling = fresh_state(device) if state.is_meta else state.to(device)
-        return self
-
-    def get_extra_state(self) -> Tensor:
-        return self._scaling
-
-    def set_extra_state(self, state: Any) -> None:
-        _check_state(state)
-        device = state.device if self._scaling.is_meta else self._scaling.device
-        if state.numel() == 0:
-            self._reset_state(device)
-        elif state.shape == self._scaling.shape and not self._scaling.is_meta:
-            self._scaling.copy_(state)
-        else:
-            self._scaling = state.to(device, torch.float32, copy=True)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        metadata: Any,
-        strict: bool,
-        missing: list[str],
-        *rest: Any,
-    ) -> None:
-        key = f"{prefix}_extra_state"
-        if key in state_dict:
-            _check_state(state_dict[key])  # Before any weight is overwritten.
         self._cached = None
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
-        # Scales belong to the weights that they were fitted to, and `assign=True` may move those.
-        loaded = any(prefix + name in state_dict for name in self._parameters if "weight" in name)
-        if self._scaling.is_meta or (loaded and key not in state_dict):
-            self._reset_state(next(self.parameters()).device)
-        if key in missing:
-            missing.remove(key)
+        return super()._apply(fn, recurse)
 
-
-def _state_fault(state: Any) -> str | None:
-    if not isinstance(state, Tensor):
-        return type(state).__name__
-    if state.numel() == 0:
-        return None
-    found = f"{state.dtype} {tuple(state.shape)}"
-    if (
-        not state.is_floating_point()
-        or state.dim() != 2
-        or len(state) != 3
-        or state.shape[1] <= PAST
-    ):
-        return found
-    if state.is_meta or (state.isfinite().all() and (state[:, MULTIPLIER] > 0).all()):
-        return None
-    return f"{found} whose scales are not positive and finite"
-
-
-def _check_state(state: Any) -> None:
-    if fault := _state_fault(state):
-        raise ValueError(
-            f"_extra_state must be narrowcast's float32 [3, n] scaling state; got {fault}. "
-            "Remove that key from the state dict to start the delayed scales afresh"
-        )
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._cached = None
+        super()._load_from_state_dict(*arguments)

@@ -10,74 +10,20 @@ from torch.nn import Parameter
 
 from narrowcast.torch import _checkpoints, _context, _linear
 from narrowcast.torch._autocast import active_key, state_width
-from narrowcast.torch._host import default_device, dtype_name
+from narrowcast.torch.module._arguments import (
+    check_compatibility,
+    check_size,
+    resolve_device,
+    resolve_dtype,
+    resolve_parts,
+)
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module.base import TransformerEngineBaseModule
-from narrowcast_core.checks import check_defaults, check_integer
-from narrowcast_core.host import check_float
+from narrowcast_core.checks import check_defaults
 
 __all__ = ["Linear"]
 
-_MAX_FEATURES = 2**31 - 1
-_AT_DEFAULTS_ONLY = {
-    "sequence_parallel": False,
-    "tp_group": None,
-    "tp_size": 1,
-    "parallel_mode": None,
-    "get_rng_state_tracker": None,
-    "rng_tracker_name": None,
-    "delay_wgrad_compute": False,
-    "symmetric_ar_type": None,
-    "ub_name": None,
-    "ub_overlap_ag": False,
-    "ub_overlap_rs": False,
-    "ub_overlap_rs_dgrad": False,
-    "ub_bulk_dgrad": False,
-    "ub_bulk_wgrad": False,
-}
 _default_init = functools.partial(torch.nn.init.normal_, std=0.023)
-_HINTS = "seq_length", "micro_batch_size"
-
-
-def _check_compatibility(arguments: Mapping[str, Any]) -> None:
-    for name, value in arguments.items():
-        if name in _AT_DEFAULTS_ONLY:
-            check_defaults("Linear", **{name: (value, _AT_DEFAULTS_ONLY[name])})
-        elif name not in _HINTS:
-            advice = "; the parameters' dtype is params_dtype" if name == "dtype" else ""
-            raise TypeError(f"Linear got an unexpected keyword argument {name!r}{advice}")
-
-
-def _device(device: torch.device | str | int | None) -> torch.device:
-    if device is None:
-        ambient = torch.get_default_device()
-        return default_device() if ambient.type == "cpu" else ambient
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError(
-            f"device={device!r}, but PyTorch sees no GPU; leave it out to use the CPU"
-        )
-    return torch.device(device)
-
-
-def _parts(split: Sequence[str] | Mapping[str, int] | None, rows: int) -> dict[str, int]:
-    """The prefix of each part's parameters, and its rows."""
-    if split is None:
-        return {"": rows}
-    if isinstance(split, str) or not split or not all(isinstance(name, str) for name in split):
-        raise ValueError(
-            f"parameters_split must be names, or a dict of name to rows; got {split!r}"
-        )
-    sizes = (
-        list(split.values()) if isinstance(split, Mapping) else [rows // len(split)] * len(split)
-    )
-    parts = {f"{name.rstrip('_')}_": size for name, size in zip(split, sizes, strict=True)}
-    for size in sizes:
-        check_integer(f"the rows of each part of parameters_split={split!r}", size, 1, rows)
-    if len(parts) < len(split) or sum(sizes) != rows:
-        raise ValueError(
-            f"parameters_split={split!r} must divide out_features={rows} among distinct names"
-        )
-    return parts
 
 
 class Linear(TransformerEngineBaseModule):
@@ -117,12 +63,11 @@ class Linear(TransformerEngineBaseModule):
         name: str | None = None,
         **compatibility: Any,
     ) -> None:
-        _check_compatibility(compatibility)
-        in_features = check_integer("in_features", in_features, 1, _MAX_FEATURES)
-        out_features = check_integer("out_features", out_features, 1, _MAX_FEATURES)
-        dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
-        check_float("params_dtype", dtype_name(dtype))
-        parts, device = _parts(parameters_split, out_features), _device(device)
+        check_compatibility("Linear", compatibility)
+        in_features = check_size("in_features", in_features)
+        out_features = check_size("out_features", out_features)
+        dtype = resolve_dtype(params_dtype)
+        parts, device = resolve_parts(parameters_split, out_features), resolve_device(device)
         if fuse_wgrad_accumulation and len(parts) > 1:
             raise ValueError(
                 f"fuse_wgrad_accumulation=True needs one weight; "
