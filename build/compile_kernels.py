@@ -34,6 +34,7 @@ from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import KEY, Quantize
+from narrowcast_core.ops.rope import Packing, Rope
 from narrowcast_core.ops.update_scales import UpdateScales
 from narrowcast_core.recipes import RECIPES
 
@@ -105,6 +106,10 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
         for role in ops if everything else usual[name]:
             yield f"{name} {role}", *ops[role]
     yield "update", UpdateScales(History(), (448.0, 448.0, 0.0)), (STATE, STATE)
+    qkv, table = Spec((SIZE, 48, 128), "bfloat16"), Spec((SIZE, 128), "float32")
+    yield "rope", Rope(packing=Packing(1, 32, 8)), (qkv, table, table)
+    if everything:
+        yield "rope backward", Rope(interleaved=True, transposed=True), (qkv, table, table)
 
 
 def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
@@ -117,6 +122,8 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
     if kernel == "amax_kernel":
         return [_for(_WIDE_LOAD, arch)]
+    if kernel == "rope_kernel":
+        return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel == "dequantize_kernel":
         return [_for(_WIDE_STORE, arch)]
     if kernel != "quantize_kernel" or not isinstance(op, Quantize):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from narrowcast_backends import portable
-from narrowcast_backends.kernels import amax, dequantize, matmul, quantize, update_scales
+from narrowcast_backends.kernels import amax, dequantize, matmul, quantize, rope, update_scales
 from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable, Launcher, Route, Runtime
 from narrowcast_backends.target import DeclinedError, RefusedError, Target
@@ -18,6 +18,7 @@ from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.rope import Rope
 from narrowcast_core.ops.update_scales import UpdateScales
 
 KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
@@ -25,6 +26,7 @@ KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Quantize: quantize.lower,
     Dequantize: dequantize.lower,
     Matmul: matmul.lower,
+    Rope: rope.lower,
     UpdateScales: update_scales.lower,
 }
 

@@ -4,7 +4,7 @@ from narrowcast._extras import require
 
 require("jax", "jax", "flax")
 
-from narrowcast.jax import dense, flax, nnx, quantize, sharding
+from narrowcast.jax import dense, flax, nnx, quantize, rope, sharding
 from narrowcast.jax._autocast import autocast, fp8_autocast
 from narrowcast.jax._state import COLLECTION as NVTE_FP8_COLLECTION_NAME
 from narrowcast.jax._state import next_state, shared, update_collections
@@ -20,6 +20,7 @@ __all__ = [
     "next_state",
     "nnx",
     "quantize",
+    "rope",
     "sharding",
     "shared",
     "update_collections",

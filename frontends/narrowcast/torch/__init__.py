@@ -4,7 +4,8 @@ from narrowcast._extras import require
 
 require("torch", "torch")
 
-from narrowcast.torch import fp8, module, quantization
+from narrowcast.torch import attention, fp8, module, quantization
+from narrowcast.torch.attention import RotaryPositionEmbedding
 from narrowcast.torch.module import Linear
 from narrowcast.torch.quantization import (
     autocast,
@@ -20,6 +21,8 @@ from narrowcast.torch.quantization import (
 
 __all__ = [
     "Linear",
+    "RotaryPositionEmbedding",
+    "attention",
     "autocast",
     "fp8",
     "fp8_autocast",

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from narrowcast.cli.check import rope_cases
 from narrowcast_backends import dispatch
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.cast import Cast
 from narrowcast_core.formats import ELEMENTS
-from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.host import Array, Arrays, Host, Spec
 from narrowcast_core.numerics.delayed import AMAX, FITTED, GRAD, INPUT, MULTIPLIER, WEIGHT, History
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.dequantize import Dequantize
@@ -94,9 +95,11 @@ class Suite:
         self._framework, self._here, self._shapes = framework, Capabilities(arch), shapes
         self._reference = dispatch.Dispatcher("reference", arch)
 
-    def _values(self, shape: tuple[int, ...], dtype: str, odd: bool = False) -> Array:
+    def _values(
+        self, shape: tuple[int, ...], dtype: str, odd: bool = False, seed: int = 0
+    ) -> Array:
         """Rows of differing size; if `odd`, with zero rows and columns, an inf and a NaN."""
-        rng = np.random.default_rng(shape)
+        rng = np.random.default_rng((*shape, seed))
         x = rng.standard_normal(shape) * np.exp(rng.standard_normal((*shape[:-1], 1)))
         if odd:
             x[2], x[:, 1], x[1, 2], x[-1, -1] = 0, -0.0, math.inf, math.nan
@@ -158,6 +161,10 @@ class Suite:
         into = self._values((m, n), dtype) if extra == "sum" else None
         return self._op(Matmul(product, dtype), (*sides, bias, into), PRODUCT_TOLERANCE)
 
+    def _rope(self, op: Op, specs: list[Spec]) -> str | None:
+        operands = tuple(self._values(*spec, seed=i) for i, spec in enumerate(specs))
+        return self._op(op, operands, rope_cases.TOLERANCE[specs[0].dtype])
+
     def _update(self, rule: History) -> str | None:
         states = tuple(self._state(1500) * (i + 1) for i in range(3))
         return self._op(UpdateScales(rule, (448.0, 448.0, 448.0)), states)
@@ -215,6 +222,8 @@ class Suite:
     def __iter__(self) -> Iterator[Case]:
         yield from self._cast_cases()
         yield from self._product_cases()
+        for name, op, specs in rope_cases.cases(self._shapes[1][0]):
+            yield Case(name, partial(self._rope, op, specs))
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
                 yield Case(f"update scales, history {rule.length}", partial(self._update, rule))

@@ -1,0 +1,73 @@
+"""The core's rotary embedding, wired to autograd."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch._host import HOST
+from narrowcast.torch._layer_host import LAYER_HOST, is_eager
+from narrowcast_core.host import Arrays
+from narrowcast_core.layers.rope import Positions
+from narrowcast_core.ops.rope import Packing, Rope
+
+_op = functools.lru_cache(maxsize=256)(Rope)
+"""An op works out its name once."""
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Rope, cos: Tensor, sin: Tensor, *given: Tensor) -> Arrays:
+        ctx.op = op
+        ctx.save_for_backward(cos, sin)
+        # Autograd would forbid changing a result in place if it were a view.
+        return tuple(
+            y.detach() if y._is_view() else y for y in LAYER_HOST.run(op, *given, cos, sin)
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Arrays:
+        op = _op(ctx.op.interleaved, ctx.op.packing, not ctx.op.transposed)
+        return None, None, None, *_apply(op, *ctx.saved_tensors, *gradients)
+
+
+def _apply(op: Rope, cos: Tensor, sin: Tensor, *given: Tensor) -> Arrays:
+    if not torch.is_grad_enabled():
+        return LAYER_HOST.run(op, *given, cos, sin)
+    if cos.requires_grad:  # Learned angles.
+        return op.reference(HOST, (*given, cos, sin))
+    return _Rotate.apply(op, cos, sin, *given)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def check_tensors(**given: Any) -> None:
+    for name, x in given.items():
+        if not isinstance(x, Tensor):
+            raise TypeError(f"{name} must be a tensor; got {type(x).__name__}")
+
+
+@torch.compiler.allow_in_graph
+def rotate(
+    t: Tensor,
+    freqs: Tensor,
+    tensor_format: str,
+    starts: Tensor | None,
+    cu_seqlens: Tensor | None,
+    interleaved: bool,
+    packing: tuple[int, int, int] | None = None,
+) -> Arrays:
+    """`t`, rotated; or, given the fields of its `Packing`, its queries, keys and values."""
+    positions = Positions(tensor_format, starts, cu_seqlens)
+    positions.check(HOST, t, freqs)
+    if positions.on_device:
+        if all(x is None or (x.is_cpu and is_eager(x)) for x in (starts, cu_seqlens)):
+            positions.check_values(t.shape, freqs.shape[0])
+        moved = (x if x is None else x.to(t.device) for x in (starts, cu_seqlens))
+        positions = Positions(tensor_format, *moved)
+    if freqs.device != t.device:
+        raise ValueError(
+            f"the tensor to rotate is on {t.device} and freqs on {freqs.device}; "
+            "move one with .to()"
+        )
+    op = _op(interleaved, packing and Packing(*packing), False)
+    return _apply(op, *positions.tables(HOST, t, freqs), t)

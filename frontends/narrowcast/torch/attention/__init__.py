@@ -1,0 +1,5 @@
+"""Attention."""
+
+from narrowcast.torch.attention.rope import RotaryPositionEmbedding
+
+__all__ = ["RotaryPositionEmbedding"]
