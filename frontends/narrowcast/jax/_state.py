@@ -5,7 +5,8 @@ next use makes the update. So several uses in one step differ only in that entry
 maximum. Autodiff adds gradients, so the state is first given a dtype whose addition is a maximum.
 
 Where that cannot be arranged, the uses are summed, and `uses` counts them. Dividing by it restores
-all but this step's amax, which is left as the sum: too large, so safe from overflow.
+all but this step's amax, which is left as the sum: too large, so safe from overflow. It also undoes
+a loss scaler's division of every gradient.
 """
 
 import functools
@@ -17,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.core import FrozenDict, unfreeze
-from flax.linen.fp8_ops import fp32_max_grad
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT, fp32_max_grad
 from jax import lax
 from jax._src import ad_util, earray
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
@@ -43,7 +44,17 @@ def initial(length: int) -> dict[str, Array]:
     return state
 
 
-NAMES = "uses", *(f"{tensor}_{part}" for tensor in TENSORS for part in ("scale", "amax_history"))
+def variable_names(suffix: str) -> dict[str, str]:
+    """What a module calls each part of one product's state. An MLP's suffixes are _0 and _1."""
+    return {"uses": f"uses{suffix}"} | {
+        f"{tensor}_{part}": f"{tensor}{suffix}_{part}"
+        for tensor in TENSORS
+        for part in ("scale", "amax_history")
+    }
+
+
+_PRODUCTS = [variable_names(suffix) for suffix in ("", "_0", "_1")]
+_NAMES = {name for names in _PRODUCTS for name in names.values()}
 
 
 class Scaling(nnx.Variable[Any]):
@@ -79,7 +90,7 @@ def _by_maximum(x: Array) -> Array:
 
 
 def _is_layer(node: Any) -> bool:
-    return isinstance(node, Mapping) and set(NAMES) <= set(node)
+    return isinstance(node, Mapping) and any(set(n.values()) <= set(node) for n in _PRODUCTS)
 
 
 def _is_state(node: Any) -> bool:
@@ -94,7 +105,7 @@ def shared(variables: Any) -> Any:
     """
 
     def mark_named(path: Any, x: Array) -> Array:
-        return _by_maximum(x) if path[0].key in NAMES else x
+        return _by_maximum(x) if path[0].key in _NAMES else x
 
     def mark(node: Any) -> Any:
         if isinstance(node, Mapping):  # An NNX layer's parameters sit beside its state.
@@ -113,7 +124,7 @@ def next_state(gradient: Any, state: Any) -> Any:
     def keep_idle(new: Any, old: Any) -> Any:
         if not _is_layer(new):
             return new
-        (uses,) = jax.tree.leaves(new["uses"])
+        (uses,) = jax.tree.leaves(next(new[n["uses"]] for n in _PRODUCTS if n["uses"] in new))
         return jax.tree.map(functools.partial(jnp.where, uses > 0), new, old)
 
     return jax.tree.map(keep_idle, gradient, state, is_leaf=_is_layer)
@@ -122,10 +133,10 @@ def next_state(gradient: Any, state: Any) -> Any:
 def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> Any:
     """`original`, with the top-level collections in `new` replaced; state, through `next_state`."""
     merged = dict(original) | dict(new)
-    if COLLECTION in new and COLLECTION in original:
-        states = [unfreeze(collections[COLLECTION]) for collections in (new, original)]
+    for name in {COLLECTION, OVERWRITE_WITH_GRADIENT} & set(new) & set(original):
+        states = [unfreeze(collections[name]) for collections in (new, original)]
         if len(set(map(jax.tree.structure, states))) == 1:
-            merged[COLLECTION] = next_state(*states)
+            merged[name] = next_state(*states)
     return FrozenDict(merged) if isinstance(original, FrozenDict) else merged
 
 
@@ -133,7 +144,7 @@ def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> A
 def begin(rule: delayed.History, maxima: tuple[float, ...], state: State) -> tuple[State, Array]:
     """Makes the update that the last step left pending. Also gives the core's view of the state."""
     values = {name: lax.convert_element_type(x, jnp.float32) for name, x in state.items()}
-    uses = jnp.maximum(values["uses"], 1)
+    uses = jnp.where(values["uses"] > 0, values["uses"], 1)
     updated, rows = {"uses": jnp.ones_like(uses)}, []
     for tensor, top in zip(TENSORS, maxima, strict=True):
         s, h = values[f"{tensor}_scale"] / uses, values[f"{tensor}_amax_history"]
@@ -142,7 +153,8 @@ def begin(rule: delayed.History, maxima: tuple[float, ...], state: State) -> tup
                 f"amax_history_len={rule.length}, but the layer's state holds {len(h)}; "
                 "initialise the layer under this recipe"
             )
-        s, h = jnp.where(s > 0, s, 1)[None], jnp.concatenate([h[:1], h[1:] / uses])[None]
+        s = jnp.where(s > 0, s, 1)[None]
+        h = jnp.concatenate([h[:1] / jnp.minimum(uses, 1), h[1:] / uses])[None]
         if top:
             s, h = delayed.advance(HOST, rule, top, s, h)
         updated |= {f"{tensor}_scale": s[0], f"{tensor}_amax_history": h[0]}
@@ -161,7 +173,7 @@ def _over_batch_rule(
     size: int, batched: list[bool], amax: Array, owner: Array
 ) -> tuple[Array, bool]:
     if not batched[1]:
-        return _over_batch(amax.max(0), owner), False
+        return _over_batch(amax.max(0, initial=0), owner), False
     amax = amax if batched[0] else jnp.broadcast_to(amax, (size, *amax.shape))
     return _over_batch(amax, owner), True
 

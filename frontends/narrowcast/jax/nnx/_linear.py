@@ -1,4 +1,4 @@
-"""Flax NNX modules."""
+"""The linear layer, with the interface of NNX's own."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -6,21 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from narrowcast.jax import _state
-from narrowcast.jax._autocast import active
-from narrowcast.jax._state import Scaling
+from narrowcast.jax._layers.base import check_size
 from narrowcast.jax.dense import dense
-from narrowcast.jax.quantize import QuantizerSet
-from narrowcast_core.checks import check_integer
+from narrowcast.jax.nnx._base import Module
 from narrowcast_core.host import Array
-from narrowcast_core.numerics.delayed import DEFAULT_LENGTH
-
-__all__ = ["Linear", "Scaling"]
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()
 
 
-class Linear(nnx.Module):
+class Linear(Module):
     """`flax.nnx.Linear`, quantized inside `autocast`.
 
     Its delayed state is there from construction, in variables of type `Scaling`. It holds a history
@@ -30,6 +24,8 @@ class Linear(nnx.Module):
         dtype: of the computation and the result; by default, the input's.
         kernel_metadata, bias_metadata: passed on to the parameters, as for their sharding.
     """
+
+    _products = ("",)
 
     def __init__(
         self,
@@ -45,8 +41,8 @@ class Linear(nnx.Module):
         kernel_metadata: Mapping[str, Any] | None = None,
         bias_metadata: Mapping[str, Any] | None = None,
     ) -> None:
-        check_integer("in_features", in_features, 1, 2**31 - 1)
-        check_integer("out_features", out_features, 1, 2**31 - 1)
+        check_size("in_features", in_features)
+        check_size("out_features", out_features)
         self.in_features, self.out_features, self.dtype = in_features, out_features, dtype
         kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
         self.kernel = nnx.Param(kernel, **(kernel_metadata or {}))
@@ -56,21 +52,15 @@ class Linear(nnx.Module):
                 bias_init(rngs.params(), (out_features,), param_dtype), **(bias_metadata or {})
             )
         self.bias = nnx.data(bias)
-        setting = active()
-        length = max(DEFAULT_LENGTH, setting.plan.history.length if setting else 0)
-        for name, value in _state.initial(length).items():
-            setattr(self, name, Scaling(value))
+        self._add_state(rngs)
 
     def __call__(self, inputs: Array, *, sr_rng: Array = None) -> Array:
-        """`sr_rng` is a random key for stochastic rounding; without one, the input seeds it."""
-        setting, state = active(), None
-        if setting and setting.plan.delayed:
-            state = {name: getattr(self, name).get_value() for name in _state.NAMES}
+        """`sr_rng` is a key for stochastic rounding, used in place of the stream of that name."""
         return dense(
-            inputs if self.dtype is None else inputs.astype(self.dtype),
+            self._input(inputs),
             self.kernel[...],
             None if self.bias is None else self.bias[...],
             ((-1,), (0,)),
-            quantizer_set=QuantizerSet(setting, state),
-            sr_rng=sr_rng,
+            quantizer_set=self._quantizers(),
+            sr_rng=self._sr_rng() if sr_rng is None else sr_rng,
         )

@@ -1,0 +1,127 @@
+"""What a layer's definition asks of Linen or NNX.
+
+A definition is a dataclass of options, with `_parts`, which lists its parameters and children, and
+`__call__`. A module inherits from a definition and from its framework's `Module`.
+"""
+
+import abc
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+
+from narrowcast.jax import _state
+from narrowcast.jax._autocast import active
+from narrowcast.jax.quantize import QuantizerSet
+from narrowcast_core.checks import check_integer
+from narrowcast_core.host import Array
+from narrowcast_core.plan import Setting
+
+Initializer: TypeAlias = Callable[..., Array]
+Axes: TypeAlias = tuple[str | None, ...]
+
+
+class Parameter(NamedTuple):
+    shape: tuple[int, ...]
+    initializer: Initializer
+    axes: Axes
+
+
+class Child(NamedTuple):
+    """`widths` are the arguments of its `_parts`. It takes its parent's `dtype`."""
+
+    definition: "type[Layer]"
+    widths: tuple[Any, ...]
+    options: Mapping[str, Any]
+
+    def module(self, framework: type) -> Any:
+        return next(cls for cls in self.definition.__subclasses__() if issubclass(cls, framework))
+
+
+Parts: TypeAlias = dict[str, Parameter | Child]
+
+
+class Layer:
+    _products: ClassVar[tuple[str, ...]] = ()
+    """For each quantized product, the suffix of its delayed state's names."""
+
+    def __post_init__(self) -> None:
+        """Checks the options."""
+
+    def _parts(self, *widths: Any) -> Parts:
+        """The parameters and children, for inputs of these widths."""
+        return {}
+
+    def _dropout_stream(self) -> str | None:
+        """The RNG stream of the layer's own dropout, if it has any."""
+        return None
+
+    def _setting(self) -> Setting | None:
+        return active()
+
+    @abc.abstractmethod
+    def _bind(self, parts: Parts) -> dict[str, Any]:
+        """Each parameter's value, and each child's module."""
+
+    @abc.abstractmethod
+    def _holds(self, name: str) -> bool:
+        """Whether a child of that name has parameters already."""
+
+    @abc.abstractmethod
+    def _input(self, x: Array) -> Array:
+        """`x`, in the dtype of the computation."""
+
+    @abc.abstractmethod
+    def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:
+        """One product's state, from the variables with these names."""
+
+    @abc.abstractmethod
+    def _rounding_key(self) -> Array:
+        """The next key of the stream "sr_rng"; None without one."""
+
+    @abc.abstractmethod
+    def _dropout_key(self, deterministic: bool | None) -> Array:
+        """The next key of `_dropout_stream`; None if nothing is to be dropped."""
+
+    def _quantizers(self, suffix: str = "") -> QuantizerSet:
+        setting, state = self._setting(), None
+        if setting and setting.plan.delayed:
+            state = self._delayed_state(_state.variable_names(suffix), setting.plan.history.length)
+        return QuantizerSet(setting, state)
+
+    def _sr_rng(self) -> Array:
+        setting = self._setting()
+        return self._rounding_key() if setting and setting.plan.stochastic else None
+
+
+def check_size(name: str, value: object) -> int:
+    return check_integer(name, value, 1, 2**31 - 1)
+
+
+def as_tuple(value: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
+def kernel(
+    summed: tuple[int, ...], features: tuple[int, ...], initializer: Initializer, axes: Axes
+) -> Parameter:
+    def as_matrix(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Initialisers read the fan-in from a matrix."""
+        return initializer(key, (math.prod(summed), math.prod(features)), dtype).reshape(shape)
+
+    return Parameter(summed + features, as_matrix, axes)
+
+
+def side_by_side(*initializers: Initializer) -> Initializer:
+    """Fills equal runs of a matrix's columns, each as a matrix of its own."""
+
+    def initialize(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
+        each, keys = (
+            (shape[0], shape[1] // len(initializers)),
+            jax.random.split(key, len(initializers)),
+        )
+        return jnp.hstack([f(k, each, dtype) for f, k in zip(initializers, keys, strict=True)])
+
+    return initialize

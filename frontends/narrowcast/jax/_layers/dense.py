@@ -1,0 +1,103 @@
+"""The linear layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jax.nn import initializers
+
+from narrowcast.jax._layers.base import (
+    Axes,
+    Initializer,
+    Layer,
+    Parameter,
+    Parts,
+    as_tuple,
+    check_size,
+    kernel,
+)
+from narrowcast.jax.dense import dense
+from narrowcast_core.checks import check_defaults
+from narrowcast_core.host import Array
+
+DEFAULT_KERNEL_INIT = initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
+
+
+def refuse_low_rank(layer: Any) -> None:
+    defaults = {
+        "enable_low_rank_adaptation": False,
+        "low_rank_adaptation_scope": "none",
+        "low_rank_adaptation_dim": 32,
+        "low_rank_adaptation_alpha": None,
+    }
+    given = {name: (getattr(layer, name, value), value) for name, value in defaults.items()}
+    check_defaults(type(layer).__name__, **given)
+
+
+def check_linear(layer: Any) -> None:
+    refuse_low_rank(layer)
+    for size in as_tuple(layer.features):
+        check_size("features", size)
+
+
+def linear_parts(layer: Any, summed: tuple[int, ...]) -> Parts:
+    features, initializer = as_tuple(layer.features), layer.kernel_init or DEFAULT_KERNEL_INIT
+    parts: Parts = {"kernel": kernel(summed, features, initializer, layer.kernel_axes)}
+    if layer.use_bias:
+        parts["bias"] = Parameter(features, layer.bias_init, layer.bias_axes)
+    return parts
+
+
+@dataclass(eq=False, repr=False)
+class DenseGeneral(Layer):
+    """A linear map over any axes, quantized inside `autocast`.
+
+    Its parameters are `kernel`, `[summed axes..., features...]`, and `bias`.
+
+    Attributes:
+        features: the output axes.
+        kernel_init, bias_init: by default, truncated normal by fan-in, and zeros.
+        kernel_axes, bias_axes: the parameters' logical axis names.
+        axis: the input axes to sum over.
+        input_axes: logical names, applied to the input as a sharding constraint.
+        transpose_batch_sequence: a hint; the result is the same in either layout.
+    """
+
+    features: int | Sequence[int]
+    kernel_init: Initializer | None = None
+    kernel_axes: Axes = ()
+    use_bias: bool = True
+    bias_init: Initializer = initializers.zeros
+    bias_axes: Axes = ()
+    enable_low_rank_adaptation: bool = False
+    low_rank_adaptation_dim: int = 32
+    low_rank_adaptation_alpha: float | None = None
+    axis: int | Sequence[int] = -1
+    dtype: Any = jnp.float32
+    input_axes: Axes = ()
+    transpose_batch_sequence: bool = False
+
+    _products = ("",)
+
+    def __post_init__(self) -> None:
+        check_linear(self)
+
+    def _parts(self, *widths: int) -> Parts:
+        return linear_parts(self, widths)
+
+    def __call__(self, inputs: Array) -> Array:
+        x, axes = self._input(inputs), as_tuple(self.axis)
+        if not all(-x.ndim <= axis < x.ndim for axis in axes):
+            raise ValueError(f"axis={self.axis} is out of range for an input of shape {x.shape}")
+        axes = tuple(sorted(axis % x.ndim for axis in axes))
+        own = self._bind(self._parts(*(x.shape[axis] for axis in axes)))
+        return dense(
+            x,
+            own["kernel"],
+            own.get("bias"),
+            (axes, tuple(range(len(axes)))),
+            input_axes=self.input_axes,
+            quantizer_set=self._quantizers(),
+            sr_rng=self._sr_rng(),
+        )

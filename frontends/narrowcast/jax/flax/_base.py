@@ -1,0 +1,69 @@
+"""Gives a layer's definition the variables and the RNG streams of Linen."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from flax import linen as nn
+
+from narrowcast.jax import _state
+from narrowcast.jax._layers.base import Child, Layer, Parts
+from narrowcast_core.host import Array
+
+
+class Module(nn.Module, Layer):
+    """Comes first among a module's bases, and the definition second."""
+
+    _collection: ClassVar[str] = _state.COLLECTION
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if cls.__bases__[0] is Module:
+            definition: Any = cls.__bases__[1]
+            cls.__doc__ = definition.__doc__
+            cls.__call__ = nn.compact(definition.__call__)  # type: ignore[method-assign]
+        super().__init_subclass__(**options)
+
+    def __post_init__(self) -> None:
+        super(nn.Module, self).__post_init__()  # type: ignore[misc]
+        super().__post_init__()
+
+    @nn.nowrap
+    def _bind(self, parts: Parts) -> dict[str, Any]:
+        own = {}
+        for name, part in parts.items():
+            if isinstance(part, Child):
+                own[name] = part.module(Module)(**part.options, dtype=self.dtype, name=name)
+            else:
+                boxed = nn.with_logical_partitioning(part.initializer, part.axes)
+                own[name] = self.param(name, boxed, part.shape, self.dtype)
+        return own
+
+    @nn.nowrap
+    def _holds(self, name: str) -> bool:
+        return self.has_variable("params", name)
+
+    @nn.nowrap
+    def _input(self, x: Array) -> Array:
+        return jnp.asarray(x)
+
+    @nn.nowrap
+    def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:
+        collection = self._collection
+        if not self.has_variable(collection, names["uses"]):
+            if not self.is_mutable_collection(collection):
+                raise ValueError(
+                    f"delayed scaling needs the collection {collection!r}: call init inside the "
+                    "same autocast or with the same recipe, and pass all the variables to apply"
+                )
+            for part, value in _state.initial(length).items():
+                self.put_variable(collection, names[part], value)
+        return {part: self.get_variable(collection, name) for part, name in names.items()}
+
+    @nn.nowrap
+    def _rounding_key(self) -> Array:
+        return self.make_rng("sr_rng") if self.has_rng("sr_rng") else None
+
+    @nn.nowrap
+    def _dropout_key(self, deterministic: bool | None) -> Array:
+        stream = self._dropout_stream()
+        return None if deterministic or stream is None else self.make_rng(stream)

@@ -1,0 +1,123 @@
+"""Gives a layer's definition the variables and the RNG streams of NNX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.core import FrozenDict
+from flax.linen import logical_to_mesh_axes
+
+from narrowcast.jax import _state
+from narrowcast.jax._layers.base import Child, Layer, Parameter, Parts
+from narrowcast_core.host import Array
+from narrowcast_core.numerics.delayed import DEFAULT_LENGTH
+
+
+def _hashable(option: Any) -> Any:
+    if isinstance(option, list):
+        return tuple(option)
+    return FrozenDict(option) if isinstance(option, dict) else option
+
+
+def _parameter(part: Parameter, dtype: Any, rngs: nnx.Rngs) -> nnx.Param[Array]:
+    """As in Linen, logical axis names matter only if there are rules for them."""
+    initializer, spec = part.initializer, tuple(logical_to_mesh_axes(part.axes) or ())
+    if any(spec):
+        initializer = nnx.with_partitioning(initializer, spec)
+    return nnx.Param(initializer(rngs.params(), part.shape, dtype))
+
+
+class Module(nnx.Module, Layer):
+    """Comes first among a module's bases, and the definition second."""
+
+    dtype: Any
+
+    def _build(
+        self,
+        widths: tuple[Any, ...],
+        rngs: nnx.Rngs | None,
+        *arguments: Any,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        **options: Any,
+    ) -> None:
+        """Sets the definition's options, and makes all that it holds."""
+        options = {name: _hashable(value) for name, value in options.items()}
+        super().__init__(*map(_hashable, arguments), **options)
+        self.dtype, self.deterministic = dtype, False
+        parts, stream = self._parts(*widths), self._dropout_stream()
+        if not isinstance(rngs, nnx.Rngs):
+            if parts or stream or rngs is not None:
+                raise TypeError(f"{type(self).__name__} needs rngs=nnx.Rngs(...); got {rngs!r}")
+            rngs = nnx.Rngs()
+        for name, part in parts.items():
+            if isinstance(part, Child):
+                held = part.module(Module)(
+                    *part.widths, **part.options, dtype=dtype, param_dtype=param_dtype, rngs=rngs
+                )
+            else:
+                held = _parameter(part, param_dtype, rngs)
+            setattr(self, name, nnx.data(held))
+        if stream:
+            self.dropout_rngs = rngs[stream].fork()
+        self._add_state(rngs)
+        # Initialisers are often closures, which would make equal layers unequal to `jit`.
+        for name in [
+            name for name in options if name.endswith("_init") and callable(options[name])
+        ]:
+            delattr(self, name)
+
+    def _add_state(self, rngs: nnx.Rngs) -> None:
+        """What the products need, whichever recipe they may meet."""
+        setting = self._setting()
+        self._add_scaling(max(DEFAULT_LENGTH, setting.plan.history.length if setting else 0))
+        self._add_rounding(rngs)
+
+    def _add_scaling(self, length: int) -> None:
+        for names in map(_state.variable_names, self._products):
+            for part, value in _state.initial(length).items():
+                setattr(self, names[part], _state.Scaling(value))
+
+    def _add_rounding(self, rngs: nnx.Rngs | None) -> None:
+        if self._products and rngs is not None and "sr_rng" in rngs:
+            self.sr_rngs = rngs["sr_rng"].fork()
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """For `nnx.view`.
+
+        Args:
+          deterministic: turns dropout off.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+    def _bind(self, parts: Parts) -> dict[str, Any]:
+        own = {}
+        for name, part in parts.items():
+            own[name] = getattr(self, name)
+            if isinstance(part, Parameter):
+                own[name] = own[name][...]
+                if own[name].shape != part.shape:
+                    raise ValueError(
+                        f"this input needs a {name!r} of shape {part.shape}, but "
+                        f"{type(self).__name__} holds {own[name].shape}; check its in_features"
+                    )
+        return own
+
+    def _holds(self, name: str) -> bool:
+        return hasattr(self, name)
+
+    def _input(self, x: Array) -> jax.Array:
+        return jnp.asarray(x, self.dtype)
+
+    def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:
+        return {part: getattr(self, name).get_value() for part, name in names.items()}
+
+    def _rounding_key(self) -> Array:
+        return self.sr_rngs() if hasattr(self, "sr_rngs") else None
+
+    def _dropout_key(self, deterministic: bool | None) -> Array:
+        deterministic = self.deterministic if deterministic is None else deterministic
+        return None if deterministic or not self._dropout_stream() else self.dropout_rngs()
