@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from narrowcast_core.checks import check_integer
 from narrowcast_core.host import Array, Arrays
+from narrowcast_core.ops.rope import Packing
 
 Function: TypeAlias = Callable[[Array], Array]
 Branch: TypeAlias = Callable[[Array], tuple[Array, Array]]
@@ -36,14 +37,16 @@ class Heads(NamedTuple):
     def key_width(self) -> int:
         return self.groups * self.size
 
+    @property
+    def packing(self) -> Packing:
+        runs = self.groups if self.interleaved else 1
+        return Packing(runs, self.queries // runs, self.groups // runs)
+
     def unpack(self, packed: Array, with_queries: bool = True) -> Arrays:
         """`[..., width]` -> any queries, the keys and the values, each `[..., heads, size]`."""
-        leading, queries = packed.shape[:-1], self.queries if with_queries else 0
-        runs = self.groups if self.interleaved else 1
-        q, k = queries // runs, self.groups // runs
-        x = packed.reshape(*leading, runs, q + 2 * k, self.size)
-        parts = (x[..., :q, :], x[..., q : q + k, :], x[..., q + k :, :])[0 if q else 1 :]
-        return tuple(part.reshape(*leading, runs * part.shape[-2], self.size) for part in parts)
+        if with_queries:
+            return self.packing.split(self.divide(packed))
+        return self.packing._replace(queries=0).split(self.divide(packed))[1:]
 
     def divide(self, x: Array) -> Array:
         """`[..., heads * size]` -> `[..., heads, size]`."""
@@ -86,6 +89,7 @@ def multi_head_attention(
     project_memory: Function | None = None,
     attend: Callable[[Array, Array, Array], Array],
     project_output: Function,
+    unpack: Callable[[Array, bool], Arrays] | None = None,
     rotate: Callable[[Array, Array], Arrays] | None = None,
     rotate_packed: Callable[[Array], Arrays] | None = None,
     normalize: Callable[[Array, Array], Arrays] | None = None,
@@ -100,6 +104,7 @@ def multi_head_attention(
         project: gives the queries; without `project_memory`, the keys and values too.
         project_memory: gives the keys and values.
         attend: queries, keys and values, as `[..., heads, size]` -> `[..., queries * size]`.
+        unpack: `heads.unpack`, where the framework has a faster way.
         rotate: applies the rotary embedding to queries and keys.
         rotate_packed: `heads.unpack` and `rotate` in one pass, used where that is the same.
         normalize: norms queries and keys, after `rotate` unless `normalize_first`.
@@ -108,7 +113,7 @@ def multi_head_attention(
     def parts(projection: Array, with_queries: bool) -> Arrays:
         if isinstance(projection, tuple):
             return tuple(heads.divide(part) for part in projection)
-        return heads.unpack(projection, with_queries)
+        return (heads.unpack if unpack is None else unpack)(projection, with_queries)
 
     projection, normed = project(x)
     early, late = (normalize, None) if normalize_first else (None, normalize)
