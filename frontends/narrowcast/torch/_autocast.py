@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._guards import TracingContext
 
 from narrowcast.torch import _context
 from narrowcast.torch._host import capabilities, default_device, describe
@@ -24,10 +25,37 @@ _traced: list[str | None] = []
 """The keys of the contexts that Dynamo has entered while tracing. It is empty at run time."""
 
 
+def traced_bindings() -> list[tuple[str | None, str]]:
+    """The key and the binding's name for each converted module that Dynamo is now inside.
+
+    Only functions that Dynamo calls without tracing touch it, so it is no side effect, and may
+    change inside a checkpoint. It ends with the trace.
+    """
+    return vars(TracingContext.get()).setdefault("narrowcast_bindings", [])  # type: ignore[no-any-return]
+
+
+@torch.compiler.assume_constant_result
+def _traced_binding() -> tuple[str | None, str]:
+    return next(reversed(traced_bindings()), (None, ""))
+
+
 def active_key() -> str | None:
     if torch.compiler.is_compiling() and _traced:
         return _traced[-1]
+    if torch.compiler.is_dynamo_compiling():
+        key, name = _traced_binding()
+        if name:
+            return key  # type: ignore[no-any-return]
     return _context.key  # type: ignore[no-any-return]
+
+
+def active_source() -> str:
+    """Who chose the active key: see `Scope.source`."""
+    if torch.compiler.is_compiling() and _traced:
+        return _context.EXPLICIT
+    if torch.compiler.is_dynamo_compiling() and (name := _traced_binding()[1]):
+        return name  # type: ignore[no-any-return]
+    return _context.source  # type: ignore[no-any-return]
 
 
 @torch.compiler.assume_constant_result
@@ -146,10 +174,18 @@ class autocast:
             _context.leave(failed=kind is not None)
 
 
-# Dynamo may trace a whole `with` block. After a graph break it would compile these two on their
-# own, and the layers that run eagerly between them would miss the recipe.
-for _method in autocast.__enter__, autocast.__exit__:
-    set_code_exec_strategy(_method.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+def never_compile_alone(*functions: Callable[..., Any], callees: bool = False) -> None:
+    """For a pair that enters and leaves a scope. Dynamo may trace both, with all between them.
+
+    After a graph break it would compile each on its own, and the layers that run eagerly between
+    them would miss the recipe. With `callees`, what these functions call may still be compiled.
+    """
+    below = FrameAction.DEFAULT if callees else FrameAction.SKIP
+    for function in functions:
+        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, below))
+
+
+never_compile_alone(autocast.__enter__, autocast.__exit__)
 
 
 def fp8_autocast(

@@ -1,24 +1,28 @@
-"""Which recipe is in force for this call: by `autocast`, or by the original of a replay.
+"""Which recipe is in force for this call: by `autocast`, `convert`, or the original of a replay.
 
-Compiled code reads `_context.key` and `_context.replaying`. They come from the module's
-`__getattr__`, which Dynamo guards on without tracing it.
+Compiled code reads `_context.key`, `_context.source` and `_context.replaying`. They come from the
+module's `__getattr__`, which Dynamo guards on without tracing it.
 """
 
 from __future__ import annotations
 
+import sys
 import threading
 from dataclasses import dataclass, field, replace
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
 from narrowcast.torch import _checkpoints
-from narrowcast.torch._delayed import Backward, Region
+from narrowcast.torch._delayed import Backward, Region, Unattended, Undisclosed
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, History
 from narrowcast_core.plan import Plan, Recipe, Setting
 
 SETTINGS: dict[str, Setting] = {}
 """By key. Recipes that differ only in how scales are updated share one, and so a compiled graph."""
+
+EXPLICIT = "autocast"
 
 
 def state_width(plan: Plan) -> int:
@@ -34,7 +38,7 @@ def register(setting: Setting) -> str:
 
 
 class Scope(NamedTuple):
-    """One `autocast`. A disabled one has no key."""
+    """One `autocast`, or one call of a converted module. A disabled one has no key."""
 
     key: str | None = None
     recipe: Recipe | None = None
@@ -42,6 +46,8 @@ class Scope(NamedTuple):
     opened_region: bool = False
     replay: int = id(None)
     """The identity of the checkpoint during whose replay it was entered."""
+    source: str = ""
+    """`EXPLICIT`, or the name of the binding that `convert` made. Empty outside any scope."""
 
 
 @dataclass
@@ -64,10 +70,30 @@ class Tape:
 
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.stack: list[Scope] = []
+        self.stack: list[tuple[Scope, FrameType | None]] = []
+        """With the frame, if any, that a scope must not outlive."""
+        self.unattended = Unattended()
+
+    def outside(self) -> Scope:
+        return Scope(recipe=_UNDISCLOSED, region=self.unattended)
 
 
-_local, _OFF = _Local(), Scope()
+_local, _UNDISCLOSED = _Local(), Undisclosed()
+
+
+def _is_running(wanted: FrameType) -> bool:
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame is not wanted:
+        frame = frame.f_back
+    return frame is wanted
+
+
+def _stack() -> list[tuple[Scope, FrameType | None]]:
+    """A hook cannot be sure of leaving its scope: after a KeyboardInterrupt no other hook runs."""
+    stack = _local.stack
+    while stack and (frame := stack[-1][1]) and not _is_running(frame):
+        _close(stack.pop()[0], failed=True)
+    return stack
 
 
 def tape_of(owner: Any) -> Tape | None:
@@ -75,11 +101,11 @@ def tape_of(owner: Any) -> Tape | None:
 
 
 def _scope(replayed: Any) -> Scope:
-    stack = _local.stack
-    if stack and stack[-1].replay == id(replayed):
-        return stack[-1]
+    stack = _stack()
+    if stack and stack[-1][0].replay == id(replayed):
+        return stack[-1][0]
     tape = tape_of(replayed)
-    return tape.outer if tape else _OFF
+    return tape.outer if tape else _local.outside()
 
 
 def current() -> Scope:
@@ -93,6 +119,11 @@ def is_replaying() -> bool:
 def __getattr__(name: str) -> Any:
     if name == "key":
         return current().key
+    if name == "source":
+        scope = current()
+        if scope.source and not scope.key:
+            remember()  # No layer will, and a replay would then take up the bound recipe.
+        return scope.source
     if name == "replaying":
         return is_replaying()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -116,8 +147,11 @@ def remember() -> Tape:
     return Tape(scope, thread)
 
 
-def enter(key: str | None, recipe: Recipe | None) -> None:
-    region, opened = remember().outer.region, False
+def enter(
+    key: str | None, recipe: Recipe | None, source: str = EXPLICIT, frame: FrameType | None = None
+) -> None:
+    outer = remember().outer
+    region, opened = outer.region if outer.source else None, False
     replayed = _checkpoints.replayed()
     if key and region is None:
         original = tape_of(replayed)
@@ -126,17 +160,36 @@ def enter(key: str | None, recipe: Recipe | None) -> None:
             region, opened = Region(), True
         for checkpoint in *_checkpoints.hooked(), *_checkpoints.functions():
             checkpoint.narrowcast_tape.regions.append(region)
-    _local.stack.append(Scope(key, recipe, region, opened, id(replayed)))
+    _local.stack.append((Scope(key, recipe, region, opened, id(replayed), source), frame))
 
 
-def leave(failed: bool) -> None:
-    scope = _local.stack.pop() if _local.stack else _OFF
+def leave(failed: bool, frame: FrameType | None = None) -> None:
+    """Leaves the innermost scope, if it was entered with this `frame`."""
+    stack = _stack()
+    if stack and stack[-1][1] is frame:
+        _close(stack.pop()[0], failed)
+
+
+def _close(scope: Scope, failed: bool) -> None:
     if scope.region is None or not scope.opened_region:
         return
     if failed:
         scope.region.abandon()
     elif scope.region.needs_grad or torch.is_grad_enabled() or _checkpoints.will_replay():
         scope.region.update()
+
+
+def settle(rules: dict[int, History], grad_enabled: bool) -> None:
+    """Ends the call of a converted module that was traced whole, and so entered no scope."""
+    if is_replaying():
+        return
+    region, _local.unattended = _local.unattended, _local.unattended.split(rules)
+    if grad_enabled or _checkpoints.will_replay():
+        region.update()
+    # A graph or a checkpoint may hold several such calls, and its tape has only the first's region.
+    for owner in *_checkpoints.hooked(), *_checkpoints.functions():
+        if (tape := tape_of(owner)) and tape.outer.region:
+            tape.outer.region.learn(region)
 
 
 def reset() -> None:
