@@ -8,14 +8,25 @@ from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 from narrowcast_backends import portable
-from narrowcast_backends.kernels import amax, dequantize, matmul, quantize, rope, update_scales
+from narrowcast_backends.kernels import (
+    amax,
+    apply,
+    dequantize,
+    matmul,
+    norm,
+    quantize,
+    rope,
+    update_scales,
+)
 from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable, Launcher, Route, Runtime
 from narrowcast_backends.target import DeclinedError, RefusedError, Target
 from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.ops.amax import Amax
+from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.ops.rope import Rope
@@ -23,6 +34,9 @@ from narrowcast_core.ops.update_scales import UpdateScales
 
 KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Amax: amax.lower,
+    Apply: apply.lower,
+    Normalize: norm.lower,
+    NormGradient: norm.lower_gradient,
     Quantize: quantize.lower,
     Dequantize: dequantize.lower,
     Matmul: matmul.lower,

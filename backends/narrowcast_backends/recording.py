@@ -36,8 +36,8 @@ def _specs(arrays: Iterable[_StandIn | None]) -> Specs:
 
 class Recording(NamedTuple):
     executable: Executable
-    prelude: list[tuple[str, int, str]]
-    """Host calls `(method, operand, dtype)` whose results follow the pass's own operands."""
+    conversions: list[tuple[int, str]]
+    """Operands that the host must convert to a dtype. The results follow the pass's operands."""
     ops: list[Op]
 
 
@@ -48,7 +48,7 @@ class _Recorder:
         self._dispatcher, self._device = dispatcher, device
         self.operands = [spec and _StandIn(spec) for spec in specs]
         self.fresh: list[_StandIn] = []
-        self.prelude: list[tuple[str, int, str]] = []
+        self.conversions: list[tuple[int, str]] = []
         self.calls: list[tuple[Op, Executable, list[_StandIn | None]]] = []
 
     def run(self, op: Op, *arrays: _StandIn | None) -> Arrays:
@@ -60,18 +60,14 @@ class _Recorder:
         self.calls.append((op, route, buffers := [*arrays, *fresh]))
         return tuple(None if i is None else buffers[i] for i in route.program.results)
 
-    def _before(self, method: str, x: _StandIn, result: Spec) -> _StandIn:
+    def astype(self, x: _StandIn, dtype: str) -> _StandIn:
+        if x.spec.dtype == dtype:
+            return x
         if x not in self.operands:
             _refuse()
-        self.prelude.append((method, self.operands.index(x), result.dtype))
-        self.operands.append(made := _StandIn(result))
+        self.conversions.append((self.operands.index(x), dtype))
+        self.operands.append(made := _StandIn(Spec(x.spec.shape, dtype)))
         return made
-
-    def astype(self, x: _StandIn, dtype: str) -> _StandIn:
-        return x if x.spec.dtype == dtype else self._before("astype", x, Spec(x.spec.shape, dtype))
-
-    def column_sums(self, x: _StandIn, dtype: str) -> _StandIn:
-        return self._before("column_sums", x, Spec(x.spec.shape[1:], dtype))
 
     def program(self, results: Arrays) -> tuple[Program, Runtime]:
         position = {x: i for i, x in enumerate([*self.operands, *self.fresh]) if x}
@@ -100,4 +96,4 @@ def record(
     if not recorder.calls:
         return None
     executable = Executable(*recorder.program(results), device.ordinal)
-    return Recording(executable, recorder.prelude, [op for op, _, _ in recorder.calls])
+    return Recording(executable, recorder.conversions, [op for op, _, _ in recorder.calls])

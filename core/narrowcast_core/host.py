@@ -70,8 +70,10 @@ class Host(Protocol):
     def column_sums(self, x: Array, dtype: str) -> Array:
         """Summed in fp32, as `dtype`."""
 
-    def dot(self, a: Array, b: Array, dtype: str) -> Array:
-        """`a @ b.T` as `dtype`, summed in fp32. The operands share a high-precision dtype."""
+    def sigmoid(self, x: Array) -> Array: ...
+
+    def dot(self, a: Array, b: Array, dtype: str, bias: Array = None) -> Array:
+        """`a @ b.T + bias` as `dtype`, summed in fp32. All three share a high-precision dtype."""
 
     def scaled_dot(
         self,

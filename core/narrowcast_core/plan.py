@@ -112,6 +112,14 @@ class Plan(Recipe, Value):
     def casts(self) -> Iterator[Cast]:
         return (cast for product in self.products() for cast in (product.lhs, product.rhs))
 
+    def pairs(
+        self, dx: bool = True, dw: bool = True
+    ) -> tuple[tuple[Cast | None, Cast | None], ...]:
+        """For X, W and G: its Cast as it is, and transposed, given which gradients are wanted."""
+        g, w_t = (self.dgrad.lhs, self.dgrad.rhs) if self.dgrad and dx else (None, None)
+        g_t, x_t = (self.wgrad.lhs, self.wgrad.rhs) if self.wgrad and dw else (None, None)
+        return (self.fprop.lhs, x_t), (self.fprop.rhs, w_t), (g, g_t)
+
     @property
     def delayed(self) -> bool:
         return any(cast.delayed for cast in self.casts())

@@ -13,7 +13,7 @@ from narrowcast_backends.backend import lower
 from narrowcast_backends.program import Launch
 from narrowcast_backends.recording import record
 from narrowcast_core.host import Spec
-from narrowcast_core.layers.linear import Linear
+from narrowcast_core.layers.fused import Form, Fused
 from narrowcast_core.numerics.delayed import History
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.quantize import Quantize
@@ -25,11 +25,12 @@ CPU, STATE = dispatch.Device(), Spec((3, 1026), "float32")
 
 def step_program(name, rows, inputs=4096, outputs=14336):
     dispatcher = dispatch.Dispatcher("cuda", "sm90")
-    layer = Linear(dispatcher.capabilities(CPU).resolve(RECIPES[name]), *["bfloat16"] * 3, None)
+    plan = dispatcher.capabilities(CPU).resolve(RECIPES[name])
+    layer = Fused(plan, "bfloat16", Form(), ("bfloat16", "bfloat16", *[None] * 5))
 
     def step(host, x, w, bias, g, state):
-        y, saved, state = layer.forward(host, x, w, bias, state, None)
-        return y, *layer.backward(host, g, saved, inputs, state, None)
+        y, saved, state = layer.forward(host, (x, w, bias, *[None] * 4), state, None)
+        return y, *layer.backward(host, g, saved, (inputs,), state, None)[0]
 
     shapes = (rows, inputs), (outputs, inputs), (outputs,), (rows, outputs)
     specs = *(Spec(shape, "bfloat16") for shape in shapes), STATE

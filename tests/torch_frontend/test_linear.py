@@ -186,7 +186,7 @@ def test_dequantized_backward_undoes_a_hadamard_transform():
     assert_close("mxfp4", step(layer, recipe, x, g), fp32_step(layer, x, g))
 
 
-@pytest.mark.parametrize("name", STATELESS)
+@pytest.mark.parametrize("name", RECIPES)
 def test_save_original_input(name):
     layer, x = linear(save_original_input=True), randn(7, 24, grad=True)
     assert_equal(step(layer, name, x), step(linear(), name, x))
@@ -233,7 +233,6 @@ def test_parameters_split(split):
         (lambda: linear()(randn(3, 24).to("meta")), "on meta"),
         (lambda: linear()(randn(3, 24), fp8_output=True), "fp8_output=True"),
         (lambda: step(linear().double(), "current", randn(3, 24).double()), "float64"),
-        (lambda: step(linear(save_original_input=True), "delayed", randn(3, 24)), "delayed"),
         (lambda: te.autocast(recipe="delayed"), "got 'delayed'"),
         (lambda: te.autocast(RECIPES["row"]), "first argument"),
         (lambda: te.autocast(calibrating=True), "calibrating=True"),

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import triton
 import triton.language as tl
 
-from narrowcast_backends.kernels import hadamard, tiles
+from narrowcast_backends.kernels import hadamard, prologue, tiles
 from narrowcast_backends.kernels.elements import as_bits
-from narrowcast_backends.program import Buffer, Program, Width
+from narrowcast_backends.program import Buffer, Program
 from narrowcast_backends.target import Target, Tile
 from narrowcast_core.cast import Cast, cdiv
 from narrowcast_core.host import Arrays, Host, Spec, Specs
-from narrowcast_core.ops.amax import Amax, carries_nan, check_matrix
+from narrowcast_core.ops.amax import Amax, carries_nan
 
 PARTIALS = 512
 """Programs that share a tensor. Each leaves its own maximum, so nothing is zeroed or atomic."""
@@ -70,16 +70,17 @@ def _gather(
 
 @triton.jit
 def amax_kernel(
-    x: tl.tensor, out: tl.tensor, out_t: tl.tensor,
-    rows: tl.tensor, cols: tl.tensor, size: tl.tensor, size_t: tl.tensor,
-    FIRST: tl.constexpr, SECOND: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    x: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor, out: tl.tensor, out_t: tl.tensor,
+    rows: tl.tensor, cols: tl.tensor, half: tl.tensor, size: tl.tensor, size_t: tl.tensor,
+    FORMULA: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
     best, best_t = tl.zeros([ROWS, COLS], tl.float32), tl.zeros([COLS, ROWS], tl.float32)
     count = tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS)
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
         top, left = tiles.corner(tile, cols, ROWS, COLS)
         r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
-        v = tiles.load_wide(x, r, c, rows, cols)
+        v = prologue.load(x, x1, x2, x3, r, c, rows, cols, half, FORMULA)
         if FIRST is not None:
             best = _gather(best, v, out, r, c, size, FIRST)
         if SECOND is not None:
@@ -101,7 +102,7 @@ def zero_kernel(
         tl.store(out_t + index, 0.0, index < size_t)
 
 
-def append(program: Program, op: Amax, x: Buffer, target: Target) -> list[Buffer | None]:
+def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> list[Buffer | None]:
     """Adds the stage to `program`. A whole tensor's maximum is left as partial ones, `[n, 1]`."""
     rows, cols = x.spec.shape
     first, second = _reduction(op.rows), _reduction(op.cols)
@@ -118,24 +119,23 @@ def append(program: Program, op: Amax, x: Buffer, target: Target) -> list[Buffer
             return program.allocate(spec), max(spec.shape)
         return program.allocate(Spec((programs, 1), "float32")) if how else None, 0
 
-    second = None if shared else second
-    (out, size), (out_t, size_t) = map(allocate, (first, second), op.infer((x.spec,)))
+    second, maxima = None if shared else second, Amax(op.rows, op.cols).infer((x.spec,))
+    (out, size), (out_t, size_t) = map(allocate, (first, second), maxima)
     sizes = {"size": size, "size_t": size_t}
     if size or size_t:
         lines = {"out": out if size else None, "out_t": out_t if size_t else None}
         count = cdiv(max(size, size_t), _ZERO_TILE.cols)
         program.launch(zero_kernel, count, _ZERO_TILE, **lines, **sizes, BLOCK=_ZERO_TILE.cols)
-    buffers = {"x": x, "out": out, "out_t": out_t}
+    buffers = {"out": out, "out_t": out_t}
     constants = {"FIRST": first, "SECOND": second, "ROWS": tile.rows, "COLS": tile.cols}
-    program.launch(
-        amax_kernel, programs, tile, **buffers, rows=rows, cols=Width(cols), **sizes, **constants
-    )
+    program.launch(amax_kernel, programs, tile, **x.arguments, **buffers, **sizes, **constants)
     return [out, out if shared else out_t]
 
 
 def lower(op: Amax, specs: Specs, target: Target) -> Program:
     program = Program(specs)
-    return program.returning(*append(program, op, Buffer(0, check_matrix(specs[0])), target))
+    source = prologue.Source.of(op.prologue, program.inputs())
+    return program.returning(*append(program, op, source, target))
 
 
 def finish(op: Amax, host: Host, found: Arrays) -> Arrays:

@@ -6,16 +6,24 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from narrowcast_backends.kernels import amax, elements, hadamard, noise, scales, tiles
+from narrowcast_backends.kernels import (
+    amax,
+    elements,
+    hadamard,
+    noise,
+    prologue,
+    scales,
+    sums,
+    tiles,
+)
 from narrowcast_backends.kernels.elements import as_bits
 from narrowcast_backends.kernels.scales import AMAX
 from narrowcast_backends.program import Buffer, Program, Width
 from narrowcast_backends.target import Target, Tile
-from narrowcast_core.cast import Cast
+from narrowcast_core.cast import Cast, cdiv
 from narrowcast_core.host import Specs
 from narrowcast_core.numerics.scales import multiplier_limit
-from narrowcast_core.ops.amax import Amax, check_matrix
-from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.quantize import SUMS, Quantize
 
 _PARTIALS = tl.constexpr(amax.PARTIALS)
 
@@ -32,8 +40,14 @@ class Copy:
 
 
 @triton.jit
+def _whole_amax(found: tl.tensor, partials: tl.tensor) -> tl.tensor:
+    each = tl.arange(0, _PARTIALS)
+    return tl.max(tl.load(found + each, each < partials, 0.0))
+
+
+@triton.jit
 def _encode(
-    v: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    v: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor,
     row: tl.tensor, key: tl.tensor, found: tl.tensor, partials: tl.tensor, COPY: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """A tile's codes, its scales as a matrix, and the tensor scale."""
@@ -46,14 +60,13 @@ def _encode(
     v = hadamard.rotate(v, HADAMARD)
     whole, tensor_s = tl.zeros([], tl.float32), tl.full([], 1.0, tl.float32)
     if CAST.scale == "nvfp4" or (CAST.block[0] + CAST.block[1] == 0 and not CAST.delayed):
-        each = tl.arange(0, _PARTIALS)
-        whole = tl.max(tl.load(found + each, each < partials, 0.0))
+        whole = _whole_amax(found, partials)
     if CAST.scale == "nvfp4":
         tensor_s = scales.nvfp4_multiplier(whole)
 
     if CAST.block[0] + CAST.block[1] == 0:
         if CAST.delayed:
-            s = scales.current_multiplier(row, E.max)
+            s = scales.current_multiplier(row, E.max) if found is None else tl.load(found)
             scale = scales.divide(1.0, s)
         else:
             s, scale = scales.from_amax(whole, tensor_s, CAST, COPY.limit)
@@ -62,7 +75,7 @@ def _encode(
         if CAST.block[0] == 1:
             line = tl.load(found + r, r < rows, 0.0)[:, None]
         else:
-            line = tl.load(found + c, c < width, 0.0)[None, :]
+            line = tl.load(found + c, c < stride * (8 // E.bits), 0.0)[None, :]
         s, scale = scales.from_amax(line, tensor_s, CAST, COPY.limit)
         v = elements.saturate(v, s, E)
     else:
@@ -109,83 +122,85 @@ def _store(
 
 
 @triton.jit
+def _leave_note(
+    note: tl.tensor, row: tl.tensor, found: tl.tensor, partials: tl.tensor,
+    top: tl.tensor, left: tl.tensor, r: tl.tensor, c: tl.tensor, size: tl.tensor,
+    COPY: tl.constexpr,
+) -> None:  # fmt: skip
+    """What a deferred copy's scales will come from. `size` is how many values that is."""
+    CAST: tl.constexpr = COPY.cast
+    if CAST.delayed:
+        tl.store(note, scales.current_multiplier(row, CAST.element.max), tl.program_id(0) == 0)
+    elif CAST.scale == "nvfp4" or CAST.block[0] + CAST.block[1] == 0:
+        tl.store(note, _whole_amax(found, partials), tl.program_id(0) == 0)
+    else:
+        index = r if CAST.block[0] == 1 else c
+        mask = (index < size) & ((left if CAST.block[0] == 1 else top) == 0)
+        tl.store(note + index, tl.load(found + index, mask), mask)
+
+
+@triton.jit
 def quantize_kernel(
-    x: tl.tensor, state: tl.tensor, key: tl.tensor, found: tl.tensor, found_t: tl.tensor,
+    x: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor,
+    state: tl.tensor, key: tl.tensor, found: tl.tensor, found_t: tl.tensor,
     codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor,
-    codes_t: tl.tensor, scale_t: tl.tensor, tensor_scale_t: tl.tensor,
-    rows: tl.tensor, cols: tl.tensor, stride: tl.tensor, stride_t: tl.tensor,
+    codes_t: tl.tensor, scale_t: tl.tensor, tensor_scale_t: tl.tensor, partial_sums: tl.tensor,
+    rows: tl.tensor, cols: tl.tensor, half: tl.tensor, stride: tl.tensor, stride_t: tl.tensor,
     partials: tl.tensor, state_offset: tl.tensor,
-    FIRST: tl.constexpr, SECOND: tl.constexpr, MIRRORED: tl.constexpr,
+    FORMULA: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, MIRRORED: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """A copy with a scale but no codes is deferred: that is its note, and its stride the size."""
     top, left = tiles.corner(tl.program_id(0), cols, ROWS, COLS)
-    v = tiles.load_wide(x, top + tl.arange(0, ROWS), left + tl.arange(0, COLS), rows, cols)
+    r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
+    v = prologue.load(x, x1, x2, x3, r, c, rows, cols, half, FORMULA)
+    sums.leave(partial_sums, top // ROWS, c, cols, v)
     row = x if state is None else state + state_offset
-    if FIRST is not None:
-        code, block, whole = _encode(
-            v,
-            top,
-            left,
-            rows,
-            stride * (8 // FIRST.cast.element.bits),
-            row,
-            key,
-            found,
-            partials,
-            FIRST,
-        )
+    if codes is not None:
+        code, block, whole = _encode(v, top, left, rows, stride, row, key, found, partials, FIRST)
         _store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST)
-    if SECOND is not None:
+    elif scale is not None:
+        _leave_note(scale, row, found, partials, top, left, r, c, stride, FIRST)
+    if codes_t is not None:
         if MIRRORED:
             code_t, block_t, whole_t = tl.trans(code), tl.trans(block), whole
         else:
             code_t, block_t, whole_t = _encode(
-                tl.trans(v),
-                left,
-                top,
-                cols,
-                stride_t * (8 // SECOND.cast.element.bits),
-                row,
-                key,
-                found_t,
-                partials,
-                SECOND,
+                tl.trans(v), left, top, cols, stride_t, row, key, found_t, partials, SECOND
             )
         _store(
-            code_t,
-            block_t,
-            whole_t,
-            codes_t,
-            scale_t,
-            tensor_scale_t,
-            left,
-            top,
-            cols,
-            stride_t,
-            SECOND,
-        )
+            code_t, block_t, whole_t, codes_t, scale_t, tensor_scale_t,
+            left, top, cols, stride_t, SECOND,
+        )  # fmt: skip
+    elif scale_t is not None:
+        _leave_note(scale_t, row, found_t, partials, left, top, c, r, stride_t, SECOND)
     if state is not None:
         seen = tl.max(tl.where(tl.abs(v) < float("inf"), tl.abs(v), 0.0))
         tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
 
 
 def _tile(op: Quantize, target: Target) -> Tile:
-    heavy = any(cast.packed or cast.hadamard or cast.stochastic for cast in op.casts)
+    rows, cols = op.written
+    heavy = any(cast and (cast.packed or cast.hadamard or cast.stochastic) for cast in op.written)
     tile = target.tiles.quantize_heavy if heavy else target.tiles.quantize
-    high, wide = op.rows.block if op.rows else (0, 0)
-    wide_t, high_t = op.cols.block if op.cols else (0, 0)
+    high, wide = rows.block if rows else (0, 0)
+    wide_t, high_t = cols.block if cols else (0, 0)
     return tile._replace(rows=max(tile.rows, high, high_t), cols=max(tile.cols, wide, wide_t))
+
+
+def _stride(codes: Buffer | None, note: Buffer | None) -> Width:
+    return Width(codes.spec.shape[1] if codes else max(note.spec.shape) if note else 0)
 
 
 def lower(op: Quantize, specs: Specs, target: Target) -> Program:
     for cast in op.casts:
         tiles.check_block(cast)
     program = Program(specs)
-    x = Buffer(0, check_matrix(specs[0]))
-    _, state, key, *found = program.inputs()
+    x, state, key, *rest = program.inputs()
+    source, found = prologue.Source.of(op.prologue, (x, *rest[2:])), rest[:2]
     if not any(found):
-        found = amax.append(program, Amax(op.rows, op.cols), x, target)
-    wholes = zip(found, Amax(op.rows, op.cols).blocks, strict=True)
+        found = amax.append(program, op.amax, source, target)
+    wholes = zip(found, op.amax.blocks, strict=True)
     partials = max((b.spec.shape[0] for b, block in wholes if b and block == (0, 0)), default=0)
 
     # One scale a tensor serves both copies, which saves the host an allocation.
@@ -199,25 +214,25 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
             return None
         native = elements.triton_type(cast.format) if cast.format in target.converts else None
         slot = op.slot if cast.stochastic else 0
-        return Copy(cast, number, slot, multiplier_limit(cast, x.spec.dtype), native)
+        return Copy(cast, number, slot, multiplier_limit(cast, source.spec.dtype), native)
 
-    rows, cols = x.spec.shape
+    rows, cols = source.spec.shape
     tile, state = _tile(op, target), state if op.delayed_max else None
+    partial_sums = sums.begin(program, results[SUMS], cdiv(rows, tile.rows))
     names = "codes", "scale", "tensor_scale", "codes_t", "scale_t", "tensor_scale_t"
     program.launch(
         quantize_kernel,
         tiles.count(rows, cols, tile),
         tile,
-        x=x,
+        **source.arguments,
         state=state,
         key=key if op.stochastic else None,
         found=found[0],
         found_t=found[1],
         **dict(zip(names, out, strict=True)),
-        rows=rows,
-        cols=Width(cols),
-        stride=Width(out[0].spec.shape[1] if out[0] else 0),
-        stride_t=Width(out[3].spec.shape[1] if out[3] else 0),
+        partial_sums=partial_sums,
+        stride=_stride(*out[:2]),
+        stride_t=_stride(*out[3:5]),
         partials=partials,
         state_offset=op.slot * state.spec.shape[1] if state else 0,
         FIRST=describe(0, op.rows),
@@ -226,4 +241,5 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
         ROWS=tile.rows,
         COLS=tile.cols,
     )
-    return program.returning(*out[:4], out[1] if one_scale else out[4], out[5], state)
+    total = sums.finish(program, results[SUMS], partial_sums)
+    return program.returning(*out[:4], out[1] if one_scale else out[4], out[5], state, total)

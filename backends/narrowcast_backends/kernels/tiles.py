@@ -33,12 +33,16 @@ def corner(tile: tl.tensor, cols: tl.tensor, ROWS: tl.constexpr, COLS: tl.conste
 
 
 @triton.jit
+def inside(r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    return (r < rows)[:, None] & (c < cols)[None, :]
+
+
+@triton.jit
 def address(
     base: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tuple:
     """Pointers to rows `r` and columns `c` of a `[rows, cols]` matrix, and which are inside it."""
-    inside = (r < rows)[:, None] & (c < cols)[None, :]
-    return base + r.to(tl.int64)[:, None] * cols + c[None, :], inside
+    return base + r.to(tl.int64)[:, None] * cols + c[None, :], inside(r, c, rows, cols)
 
 
 @triton.jit
@@ -46,5 +50,34 @@ def load_wide(
     x: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor
 ) -> tl.tensor:
     """As fp32, with zeros past the edges."""
-    pointers, inside = address(x, r, c, rows, cols)
-    return tl.load(pointers, inside, 0.0).to(tl.float32)
+    pointers, mask = address(x, r, c, rows, cols)
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store(
+    out: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor, v: tl.tensor
+) -> None:
+    pointers, mask = address(out, r, c, rows, cols)
+    tl.store(pointers, v.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_row(vector: tl.tensor, c: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    return tl.load(vector + c, c < cols, 0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def load_pairs(pairs: tl.tensor, r: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """The two columns of a `[rows, 2]` matrix."""
+    first = pairs + r.to(tl.int64) * 2
+    return tl.load(first, r < rows, 0.0)[:, None], tl.load(first + 1, r < rows, 0.0)[:, None]
+
+
+@triton.jit
+def store_pairs(
+    pairs: tl.tensor, r: tl.tensor, rows: tl.tensor, a: tl.tensor, b: tl.tensor
+) -> None:
+    first, mask = (pairs + r.to(tl.int64) * 2)[:, None], (r < rows)[:, None]
+    tl.store(first, a, mask)
+    tl.store(first + 1, b, mask)

@@ -1,20 +1,25 @@
-"""The linear layer: `y = x @ w.T + bias`, and its two gradients."""
+"""One product of a layer: `y = x @ w.T + bias`, and its gradients.
+
+Each of `x`, `w` and the gradient of `y` arrives as the operands of a prologue.
+"""
 
 import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from narrowcast_core.cast import Cast
-from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.numerics.delayed import GRAD, INPUT, WEIGHT
+from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul, add_terms
+from narrowcast_core.ops.prologue import PLAIN, Prologue
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.plan import Plan
-from narrowcast_core.value import Value
 
 _ABSENT = None, None, None
+CODES = 6
+"""The arrays in a `Copies`, and in what a product saves for backward."""
 
 
 class Copies(NamedTuple):
@@ -24,26 +29,57 @@ class Copies(NamedTuple):
     cols: Arrays
 
 
+class Gradient(NamedTuple):
+    """The gradient of `y`, in the forms that backward needs."""
+
+    copies: Copies
+    values: Array
+    db: Array
+
+
 class _Quantizer:
     """A `Quantize` op, with all that the hot path would otherwise ask of it worked out."""
 
-    def __init__(self, rows: Cast | None, cols: Cast | None, slot: int, swap: bool = False) -> None:
-        self.op = Quantize(cols, rows, slot) if swap else Quantize(rows, cols, slot)
+    def __init__(
+        self,
+        casts: tuple[Cast | None, Cast | None],
+        slot: int,
+        prologue: Prologue,
+        swap: bool = False,
+        defer: bool = False,
+        sums: str | None = None,
+    ) -> None:
+        rows, cols = casts[::-1] if swap else casts
+        second = int(not swap)
+        self.op = Quantize(rows, cols, slot, prologue, sums, second if defer and casts[1] else None)
+        self.later = self.op.resume(second)
         self.swap, self.needed = swap, bool(rows or cols)
         self.delayed = bool(self.op.delayed_max)
 
-    def __call__(self, host: Host, x: Array, state: Array, key: Array) -> tuple[Copies, Array]:
+    def __call__(
+        self, host: Host, source: Arrays, state: Array, key: Array
+    ) -> tuple[Copies, Array, Array]:
+        """The copies, the state, and any column sums."""
         if not self.needed:
-            return Copies(_ABSENT, _ABSENT), state
+            return Copies(_ABSENT, _ABSENT), state, None
         # The key goes to every op, used or not, so that a compiler draws it in the forward pass.
-        out = host.run(self.op, x, state if self.delayed else None, key, None, None)
+        given = state if self.delayed else None
+        out = host.run(self.op, source[0], given, key, None, None, *source[1:])
         copies = Copies(out[3:6], out[:3]) if self.swap else Copies(out[:3], out[3:6])
-        return copies, out[6] if self.delayed else state
+        return copies, out[6] if self.delayed else state, out[7]
+
+    def cols(self, host: Host, source: Arrays, saved: Arrays, key: Array) -> Arrays:
+        """The second copy: as it was saved or, if it was deferred, made now."""
+        if saved[0] is not None:
+            return saved
+        notes = (saved[1], None) if self.swap else (None, saved[1])
+        out = host.run(self.later, source[0], None, key, *notes, *source[1:])
+        return out[:3] if self.swap else out[3:6]
 
 
-@dataclass(frozen=True, eq=False)
-class Linear(Value):
-    """One configuration of the layer. It works out its ops once, so keep it.
+@dataclass(frozen=True)
+class Linear:
+    """One configuration of the product. It works out its ops once, so keep it.
 
     `state` is the delayed state and `key` the random key; each is None where the plan has no use
     for it. Both passes return the state with their amaxes recorded.
@@ -53,7 +89,10 @@ class Linear(Value):
         dtype: of the output, the bias, and the operands of high-precision products.
         dx, dw, db: the dtype of each gradient, or None if it is not wanted.
         input_major: the weight is `[in, out]`, as in Flax, not `[out, in]`.
-        keep_input: saves the input itself, and quantizes it again in backward.
+        keep_input, keep_weight: backward makes that tensor's second copy from the original, with
+            the forward pass's scales, so its codes are not held in between.
+        prologues: of the input, the weight and the gradient.
+        first_slot: the input's row of the state. The weight's and the gradient's follow it.
     """
 
     plan: Plan | None
@@ -63,13 +102,9 @@ class Linear(Value):
     db: str | None
     input_major: bool = False
     keep_input: bool = False
-
-    def __post_init__(self) -> None:
-        if self.keep_input and self.plan and self.plan.delayed:
-            raise UnsupportedError(
-                "save_original_input=True cannot be used with delayed scaling, whose scale moves "
-                "before backward; choose another recipe"
-            )
+    keep_weight: bool = False
+    prologues: tuple[Prologue, Prologue, Prologue] = PLAIN, PLAIN, PLAIN
+    first_slot: int = 0
 
     @functools.cached_property
     def _fprop(self) -> Matmul | None:
@@ -88,45 +123,50 @@ class Linear(Value):
         return Matmul(self.plan.wgrad.swapped() if self.input_major else self.plan.wgrad, self.dw)
 
     @functools.cached_property
-    def _quantizers(self) -> tuple[_Quantizer, _Quantizer, _Quantizer, _Quantizer]:
-        """For the input, the weight, the gradient, and a kept input."""
-        plan, absent = self.plan, (None, None)
-        x, w = (plan.fprop.lhs, plan.fprop.rhs) if plan else absent
-        g, w_t = (plan.dgrad.lhs, plan.dgrad.rhs) if plan and plan.dgrad and self.dx else absent
-        g_t, x_t = (plan.wgrad.lhs, plan.wgrad.rhs) if plan and plan.wgrad and self.dw else absent
+    def _quantizers(self) -> tuple[_Quantizer, _Quantizer, _Quantizer]:
+        x, w, g = self.plan.pairs(bool(self.dx), bool(self.dw)) if self.plan else [(None, None)] * 3
+        slot, (of_x, of_w, of_g) = self.first_slot, self.prologues
         return (
-            _Quantizer(x, None if self.keep_input else x_t, INPUT),
-            _Quantizer(w, w_t, WEIGHT, swap=self.input_major),
-            _Quantizer(g, g_t, GRAD),
-            _Quantizer(None, x_t if self.keep_input else None, INPUT),
+            _Quantizer(x, slot + INPUT, of_x, defer=self.keep_input),
+            _Quantizer(w, slot + WEIGHT, of_w, self.input_major, defer=self.keep_weight),
+            _Quantizer(g, slot + GRAD, of_g, sums=self.db),
         )
+
+    @functools.cached_property
+    def _dequantizes(self) -> bool:
+        return bool(self.plan and self.plan.dequantize_saved)
+
+    @functools.cached_property
+    def reads_input(self) -> bool:
+        """Whether backward needs the original."""
+        return bool(self.dw) and (self.keep_input if self._wgrad else not self._dequantizes)
+
+    @functools.cached_property
+    def reads_weight(self) -> bool:
+        return bool(self.dx) and (self.keep_weight if self._dgrad else not self._dequantizes)
 
     def delayed_maxima(self) -> tuple[float, ...]:
         """For each row of the state, the format maximum that it is fitted to; 0 if it is unused."""
         whole = replace(self, dx=self.dtype, dw=self.dtype)
-        return tuple(quantizer.op.delayed_max for quantizer in whole._quantizers[:3])
-
-    def with_dw(self, dtype: str | None) -> "Linear":
-        """For a backward pass that accumulates dw in another dtype, or no longer wants it."""
-        return _with_dw(self, dtype)
+        return tuple(quantizer.op.delayed_max for quantizer in whole._quantizers)
 
     def quantize_weight(
-        self, host: Host, w: Array, state: Array, key: Array
+        self, host: Host, w: Arrays, state: Array, key: Array
     ) -> tuple[Copies, Array]:
-        return self._quantizers[WEIGHT](host, w, state, key)
+        return self._quantizers[WEIGHT](host, w, state, key)[:2]
 
     def forward(
         self,
         host: Host,
-        x: Array,
-        w: Array,
+        x: Arrays,
+        w: Arrays,
         bias: Array,
         state: Array,
         key: Array,
         weight: Copies | None = None,
     ) -> tuple[Array, Arrays, Array]:
-        """The output, what `backward` needs, and the state. `weight` is `w`, already quantized."""
-        inputs, state = self._quantizers[INPUT](host, x, state, key)
+        """The output, the codes to save, and the state. `weight` is `w`, already quantized."""
+        inputs, state, _ = self._quantizers[INPUT](host, x, state, key)
         if weight is None:
             weight, state = self.quantize_weight(host, w, state, key)
         if bias is not None:
@@ -134,57 +174,71 @@ class Linear(Value):
         if self._fprop:
             (y,) = host.run(self._fprop, *inputs.rows, *weight.rows, bias, None)
         else:
-            y = self._dot(host, x, w.T if self.input_major else w, self.dtype)
-            y = add_terms(host, y, bias, None, self.dtype)
-        saved_x = self._save(self._wgrad, inputs, x) if self.dw else _ABSENT
-        saved_w = self._save(self._dgrad, weight, w) if self.dx else _ABSENT
+            sides = self._original(host, INPUT, x), self._original(host, WEIGHT, w)
+            y = self._dot(host, *sides, self.dtype, bias)
+        saved_x = self._save(self._wgrad, inputs) if self.dw else _ABSENT
+        saved_w = self._save(self._dgrad, weight) if self.dx else _ABSENT
         return y, (*saved_x, *saved_w), state
 
-    def _save(self, gradient: Matmul | None, copies: Copies, original: Array) -> Arrays:
-        if gradient is None and self.plan and self.plan.dequantize_saved:
-            return copies.rows
-        return (original, None, None) if gradient is None or copies.cols[0] is None else copies.cols
+    def _save(self, product: Matmul | None, copies: Copies) -> Arrays:
+        return copies.cols if product else copies.rows if self._dequantizes else _ABSENT
+
+    def take_gradient(
+        self, host: Host, g: Arrays, state: Array, key: Array
+    ) -> tuple[Gradient, Array]:
+        """The first half of backward, after which `g` can be freed."""
+        copies, state, db = self._quantizers[GRAD](host, g, state, key)
+        precise = (self.dx and not self._dgrad) or (self.dw and not self._wgrad)
+        prologue, sums = self.prologues[GRAD], self.db if db is None else None
+        values = g[0] if precise else None
+        if sums or (precise and prologue != PLAIN):
+            made, summed = host.run(Apply(prologue, sums), *g)
+            values, db = values if made is None else made, summed if sums else db
+        return Gradient(copies, values, db), state
 
     def backward(
         self,
         host: Host,
-        g: Array,
+        g: Gradient,
+        x: Arrays,
+        w: Arrays,
         saved: Arrays,
         features: int,
-        state: Array,
         key: Array,
         into: Array = None,
-    ) -> tuple[Array, Array, Array, Array]:
-        """dx, dw, db and the state. `features` is the input's width; dw includes any `into`."""
-        x, w = saved[:3], saved[3:]
-        grads, state = self._quantizers[GRAD](host, g, state, key)
+    ) -> tuple[Array, Array, Array]:
+        """dx, dw and db. `features` is the input's width; dw includes any `into`."""
         dx = dw = None
         if self._dgrad:
-            (dx,) = host.run(self._dgrad, *grads.rows, *w, None, None)
+            w = self._quantizers[WEIGHT].cols(host, w, saved[3:], key)
+            (dx,) = host.run(self._dgrad, *g.copies.rows, *w, None, None)
         elif self.dx:
-            dx = self._dot(host, g, self._restore(host, w, WEIGHT, features).T, self.dx)
+            weight = self._restore(host, WEIGHT, w, saved[3:], features)
+            dx = self._dot(host, g.values, weight.T, self.dx)
         if self._wgrad:
-            if self.keep_input:
-                x = self._quantizers[3](host, x[0], None, key)[0].cols
-            sides = (*x, *grads.cols) if self.input_major else (*grads.cols, *x)
+            x = self._quantizers[INPUT].cols(host, x, saved[:3], key)
+            sides = (*x, *g.copies.cols) if self.input_major else (*g.copies.cols, *x)
             (dw,) = host.run(self._wgrad, *sides, None, into)
         elif self.dw:
-            a, b = g.T, self._restore(host, x, INPUT, features).T
-            dw = self._dot(host, *((b, a) if self.input_major else (a, b)), self.dw)
+            sides = g.values.T, self._restore(host, INPUT, x, saved[:3], features).T
+            dw = self._dot(host, sides[self.input_major], sides[not self.input_major], self.dw)
             dw = add_terms(host, dw, None, into, self.dw)
-        return dx, dw, host.column_sums(g, self.db) if self.db else None, state
+        return dx, dw, g.db
 
-    def _restore(self, host: Host, saved: Arrays, slot: int, features: int) -> Array:
-        """An operand of a high-precision gradient, as `[any, features]`."""
-        if saved[1] is None or self.plan is None:
-            return saved[0].T if slot == WEIGHT and self.input_major else saved[0]
-        cast = self.plan.fprop.rhs if slot == WEIGHT else self.plan.fprop.lhs
+    def _original(self, host: Host, tensor: int, source: Arrays) -> Array:
+        """The input or the weight in high precision, as `[any, features]`."""
+        prologue = self.prologues[tensor]
+        values = source[0] if prologue == PLAIN else host.run(Apply(prologue), *source)[0]
+        return values.T if tensor == WEIGHT and self.input_major else values
+
+    def _restore(
+        self, host: Host, tensor: int, source: Arrays, saved: Arrays, features: int
+    ) -> Array:
+        """The same for a high-precision gradient, which may be meant to use the codes."""
+        if self.plan is None or not self.plan.dequantize_saved:
+            return self._original(host, tensor, source)
+        cast = self.plan.fprop.rhs if tensor == WEIGHT else self.plan.fprop.lhs
         return host.run(Dequantize(cast, self.dtype), *saved)[0][:, :features]
 
-    def _dot(self, host: Host, a: Array, b: Array, dtype: str) -> Array:
-        return host.dot(host.astype(a, self.dtype), host.astype(b, self.dtype), dtype)
-
-
-@functools.lru_cache(maxsize=256)
-def _with_dw(layer: Linear, dtype: str | None) -> Linear:
-    return replace(layer, dw=dtype)
+    def _dot(self, host: Host, a: Array, b: Array, dtype: str, bias: Array = None) -> Array:
+        return host.dot(host.astype(a, self.dtype), host.astype(b, self.dtype), dtype, bias)

@@ -4,19 +4,13 @@ import math
 from dataclasses import dataclass
 
 from narrowcast_core.cast import Cast, block_grid
-from narrowcast_core.host import Array, Arrays, Host, Spec, Specs, check_float
+from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
 from narrowcast_core.numerics import blocks, hadamard
 from narrowcast_core.ops.op import Axes, Op, Shard, block_labels
+from narrowcast_core.ops.prologue import PLAIN, Prologue
 
 COPIES = "rc", "cr"
 """The axes of the two copies of a matrix: as it is, and transposed."""
-
-
-def check_matrix(spec: Spec | None) -> Spec:
-    if spec is None or len(spec.shape) != 2:
-        raise ValueError(f"only a matrix can be quantized; got {spec}")
-    check_float("the tensor to quantize", spec.dtype)
-    return spec
 
 
 def prepare(host: Host, cast: Cast, x: Array) -> Array:
@@ -54,17 +48,18 @@ def stored_multiples(cast: Cast) -> dict[str, int]:
 
 @dataclass(frozen=True, eq=False)
 class Amax(Op):
-    """`x` -> what `Quantize` needs to know of it, for each copy; None if its blocks fit a tile."""
+    """A prologue's operands -> each copy's maxima, or None if its blocks fit a tile."""
 
     rows: Cast | None
     cols: Cast | None
+    prologue: Prologue = PLAIN
 
     @property
     def blocks(self) -> tuple[tuple[int, int] | None, ...]:
         return tuple(cast.amax_block if cast else None for cast in (self.rows, self.cols))
 
     def infer(self, specs: Specs) -> Specs:
-        m, n = check_matrix(specs[0]).shape
+        m, n = self.prologue.infer(specs).shape
         return tuple(
             Spec(block_grid(cast.amax_block, outer, cast.width(inner)), "float32")
             if cast and cast.amax_block
@@ -73,7 +68,7 @@ class Amax(Op):
         )
 
     def reference(self, host: Host, arrays: Arrays) -> Arrays:
-        x = host.astype(host.settle(arrays[0]), "float32")
+        x = host.astype(host.settle(self.prologue.evaluate(host, arrays)), "float32")
         return tuple(
             spanning_amax(host, cast, host.xp.abs(prepare(host, cast, copy))) if cast else None
             for cast, copy in ((self.rows, x), (self.cols, x.T))
@@ -82,7 +77,8 @@ class Amax(Op):
     def axes(self, specs: Specs) -> Axes:
         copies = zip(self.blocks, COPIES, strict=True)
         outputs = tuple(block_labels(block, letters) if block else "" for block, letters in copies)
-        return Axes(("rc",), outputs, shard_multiples(self.rows, self.cols))
+        multiples = shard_multiples(self.rows, self.cols)
+        return Axes(self.prologue.labels(specs), outputs, multiples).within_first()
 
     def spanned(self) -> list[str]:
         """For each copy, the axes that one of its maxima spans."""

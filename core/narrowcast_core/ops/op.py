@@ -20,6 +20,11 @@ class Axes(NamedTuple):
     multiples: Mapping[str, int]
     """By letter, in order of priority: what a shard of its first operand must be a multiple of."""
 
+    def within_first(self) -> "Axes":
+        """Leaves whole any axis that the first operand lacks."""
+        kept = {letter: n for letter, n in self.multiples.items() if letter in self.inputs[0]}
+        return self._replace(multiples=kept)
+
 
 class Op(Value, abc.ABC):
     """A computation on arrays. Its fields hold all that is static, apart from shapes."""

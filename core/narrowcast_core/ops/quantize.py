@@ -3,81 +3,111 @@
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from narrowcast_core.cast import Cast, block_grid
 from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
 from narrowcast_core.numerics import blocks, delayed, elements, noise, scales
-from narrowcast_core.ops.amax import (
-    COPIES,
-    Amax,
-    check_matrix,
-    prepare,
-    shard_multiples,
-    spanning_amax,
-)
+from narrowcast_core.ops.amax import COPIES, Amax, prepare, spanning_amax
 from narrowcast_core.ops.op import Axes, Op, Shard, stored_labels
+from narrowcast_core.ops.prologue import PLAIN, Prologue
 
 KEY = Spec((4,), "int32")
+STATE, SUMS = 6, 7
+"""Where these stand among the results."""
 
 
 @dataclass(frozen=True, eq=False)
 class Quantize(Op):
     """Quantizes `x` under `rows` and `x.T` under `cols`, each from the original values.
 
-    Operands: `x`; a delayed state, of which row `slot` is used; a random key; and the two results
-    of `Amax`, if the caller has already reduced them across devices.
+    Operands: `x`; a delayed state, of which row `slot` is used; a random key; the two results of
+    `Amax`, if the caller already has them; and any further operands of the prologue.
 
-    Results: codes, scales and tensor scale for each copy, then the state with this amax recorded.
+    Results: codes, scales and tensor scale for each copy; the state with this amax recorded; and
+    the column sums of `x`, which are a bias's gradient.
+
+    Args:
+        sums: their dtype, if they are wanted.
+        deferred: the copy, 0 or 1, that is left for `resume` to make. In place of its scales
+            comes a note, which that op takes as the copy's amax.
+        resumed: a delayed cast's note is its multiplier. No state is read or recorded.
     """
 
     rows: Cast | None
     cols: Cast | None
     slot: int = 0
+    prologue: Prologue = PLAIN
+    sums: str | None = None
+    deferred: int | None = None
+    resumed: bool = False
 
     @property
     def casts(self) -> list[Cast]:
         return [cast for cast in (self.rows, self.cols) if cast]
 
+    @property
+    def written(self) -> tuple[Cast | None, Cast | None]:
+        return None if self.deferred == 0 else self.rows, None if self.deferred == 1 else self.cols
+
+    @property
+    def amax(self) -> Amax:
+        return Amax(self.rows, self.cols, self.prologue)
+
+    def resume(self, copy: int) -> "Quantize":
+        rows, cols = (self.rows, None) if copy == 0 else (None, self.cols)
+        return Quantize(rows, cols, self.slot, self.prologue, resumed=True)
+
     @functools.cached_property
     def delayed_max(self) -> float:
         """The format maximum that this tensor's delayed scale is fitted to; 0 if it has none."""
-        return next((cast.element.max for cast in self.casts if cast.delayed), 0.0)
+        tops = (cast.element.max for cast in self.casts if cast.delayed and not self.resumed)
+        return next(tops, 0.0)
 
     @property
     def stochastic(self) -> bool:
-        return any(cast.stochastic for cast in self.casts)
+        return any(cast and cast.stochastic for cast in self.written)
 
     @property
     def mirrored(self) -> bool:
         """Whether the second copy is just the transpose of the first."""
-        if self.rows is None or self.rows.hadamard or self.rows.stochastic:
+        rows, cols = self.written
+        if rows is None or rows.hadamard or rows.stochastic:
             return False
-        return self.rows == self.cols and self.rows.block[0] == self.rows.block[1]
+        return rows == cols and rows.block[0] == rows.block[1]
+
+    def _notes(self, source: Specs) -> Specs:
+        pairs = zip((self.rows, self.cols), self.amax.infer(source), strict=True)
+        return tuple(Spec((1, 1), "float32") if c and c.delayed else amax for c, amax in pairs)
 
     def infer(self, specs: Specs) -> Specs:
-        x, state, key, *amaxes = specs
-        m, n = check_matrix(x).shape
+        state, key, given, source = specs[1], specs[2], specs[3:5], (specs[0], *specs[5:])
+        m, n = self.prologue.infer(source).shape
         if self.delayed_max and (state is None or state.dtype != "float32"):
             raise ValueError(f"delayed scaling needs a float32 state; got {state}")
         if self.stochastic and key != KEY:
             raise ValueError(f"stochastic rounding needs a key of {KEY}; got {key}")
-        if any(amaxes) and tuple(amaxes) != Amax(self.rows, self.cols).infer((x,)):
-            raise ValueError(f"the given maxima {amaxes} are not those of {x}")
-        absent = None, None, None
-        return (
-            *(self.rows.stored(m, n) if self.rows else absent),
-            *(self.cols.stored(n, m) if self.cols else absent),
-            state if self.delayed_max else None,
-        )
+        due = self._notes if self.resumed else self.amax.infer
+        if (self.resumed or any(given)) and given != due(source):
+            raise ValueError(f"the given maxima {given} are not those of {source}")
+        copies: list[Spec | None] = []
+        for i, (cast, shape) in enumerate(((self.rows, (m, n)), (self.cols, (n, m)))):
+            if i == self.deferred:
+                copies += None, self._notes(source)[i], None
+            else:
+                copies += cast.stored(*shape) if cast else (None, None, None)
+        sums = Spec((n,), self.sums) if self.sums else None
+        return *copies, state if self.delayed_max else None, sums
 
     def updates(self, specs: Specs) -> Mapping[int, int]:
-        return {6: 1} if self.delayed_max else {}
+        return {STATE: 1} if self.delayed_max else {}
 
     def reference(self, host: Host, arrays: Arrays) -> Arrays:
-        x, state, key, *amaxes = arrays
+        state, key, amaxes = arrays[1], arrays[2], arrays[3:5]
+        x = host.settle(self.prologue.evaluate(host, (arrays[0], *arrays[5:])))
         dtype, (m, n) = host.spec(x).dtype, x.shape
-        x = host.astype(host.settle(x), "float32")
+        sums = host.column_sums(x, self.sums) if self.sums else None
+        x = host.astype(x, "float32")
         recorded = self._record(host, x, state) if self.delayed_max else None
         if self.mirrored and self.rows and self.cols:
             tall = host.pad(x, self.cols.width(m), n)
@@ -86,17 +116,26 @@ class Quantize(Op):
                 *_store(host, self.rows, code, found.scale, found.tensor_scale, m),
                 *_store(host, self.cols, code.T, found.scale.T, found.tensor_scale, n),
                 recorded,
+                sums,
             )
         results: list[Array] = []
         for i, (cast, copy) in enumerate(((self.rows, x), (self.cols, x.T))):
-            if cast is None:
-                results += None, None, None
+            if cast is None or i == self.deferred:
+                results += None, cast and self._note(host, cast, copy, state, amaxes[i]), None
                 continue
             shape = copy.shape[0], cast.width(copy.shape[1])
             draws = noise.uniform(host, key, self.slot, shape, i == 1) if cast.stochastic else None
             code, found = self._encode(host, cast, copy, dtype, state, draws, amaxes[i])
             results += _store(host, cast, code, found.scale, found.tensor_scale, shape[0])
-        return *results, recorded
+        return *results, recorded, sums
+
+    def _note(self, host: Host, cast: Cast, x: Array, state: Array, given: Array) -> Array:
+        """All that a copy's scales depend on, beyond the values in a tile."""
+        if given is not None:
+            return given
+        if cast.delayed:
+            return delayed.current_multiplier(host, state[self.slot, None], cast.element.max)
+        return cast.amax_block and spanning_amax(host, cast, host.xp.abs(prepare(host, cast, x)))
 
     def _encode(
         self, host: Host, cast: Cast, x: Array, dtype: str, state: Array, draws: Array, amax: Array
@@ -105,7 +144,7 @@ class Quantize(Op):
         size = host.xp.abs(x)
         finite = size < math.inf
         if cast.delayed:
-            s = delayed.current_multiplier(host, state[self.slot, None], cast.element.max)
+            s = self._note(host, cast, x, state, amax)
             found = scales.Scales(s, host.divide(1.0, s))
         else:
             spanning = spanning_amax(host, cast, size) if amax is None else amax
@@ -127,20 +166,27 @@ class Quantize(Op):
         return host.xp.where(here, host.xp.maximum(state, amax), state)
 
     def axes(self, specs: Specs) -> Axes:
-        amaxes = Amax(self.rows, self.cols).axes(specs[:1]).outputs
-        outputs = *stored_labels(self.rows, COPIES[0]), *stored_labels(self.cols, COPIES[1]), ".."
-        return Axes(("rc", "..", ".", *amaxes), outputs, shard_multiples(self.rows, self.cols))
+        (first, *rest), amaxes, multiples = self.amax.axes((specs[0], *specs[5:]))
+        notes = [labels or ".." for labels in amaxes]
+        copies: list[str] = []
+        for i, cast in enumerate((self.rows, self.cols)):
+            copies += ("", notes[i], "") if i == self.deferred else stored_labels(cast, COPIES[i])
+        return Axes((first, "..", ".", *notes, *rest), (*copies, "..", "c"), multiples)
 
     def run_shard(self, host: Host, shard: Shard, arrays: Arrays) -> Arrays:
-        x, state, key, *amaxes = arrays
-        first = Amax(self.rows, self.cols)
-        if all(amax is None for amax in amaxes) and shard.splits("".join(first.spanned())):
-            amaxes = list(first.run_shard(host, shard, (x,)))
+        (x, state, key), amaxes, rest = arrays[:3], arrays[3:5], arrays[5:]
+        if all(amax is None for amax in amaxes) and shard.splits("".join(self.amax.spanned())):
+            amaxes = self.amax.run_shard(host, shard, (x, *rest))
         if self.stochastic:
             origin = [shard.index(axis) * size for axis, size in zip("rc", x.shape, strict=True)]
             key = host.xp.concatenate([key[:2], key[2:] + host.xp.stack(origin)])
-        *copies, state = host.run(self, x, state, key, *amaxes)
-        return *copies, None if state is None else shard.max(state, "rc")
+        local = replace(self, sums="float32") if self.sums and shard.splits("r") else self
+        *copies, state, sums = host.run(local, x, state, key, *amaxes, *rest)
+        return (
+            *copies,
+            None if state is None else shard.max(state, "rc"),
+            self.sums and host.astype(shard.sum(sums, "r"), self.sums),
+        )
 
 
 def _store(

@@ -4,7 +4,18 @@ from narrowcast._extras import require
 
 require("jax", "jax", "flax")
 
-from narrowcast.jax import dense, flax, nnx, quantize, rope, sharding
+from narrowcast.jax import (
+    activation,
+    dense,
+    flax,
+    layernorm,
+    layernorm_dense,
+    layernorm_mlp,
+    nnx,
+    quantize,
+    rope,
+    sharding,
+)
 from narrowcast.jax._autocast import autocast, fp8_autocast
 from narrowcast.jax._state import COLLECTION as NVTE_FP8_COLLECTION_NAME
 from narrowcast.jax._state import next_state, shared, update_collections
@@ -13,10 +24,14 @@ from narrowcast.jax.sharding import MeshResource
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "MeshResource",
+    "activation",
     "autocast",
     "dense",
     "flax",
     "fp8_autocast",
+    "layernorm",
+    "layernorm_dense",
+    "layernorm_mlp",
     "next_state",
     "nnx",
     "quantize",

@@ -96,9 +96,13 @@ class _Arithmetic:
     def column_sums(self, x: Array, dtype: str) -> Array:
         return x.sum(0, dtype=jnp.float32).astype(dtype)
 
-    def dot(self, a: Array, b: Array, dtype: str) -> Array:
+    def sigmoid(self, x: Array) -> Array:
+        return lax.logistic(x)
+
+    def dot(self, a: Array, b: Array, dtype: str, bias: Array = None) -> Array:
         exact = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-        return lax.dot_general(a, b, _LAST_AXES, exact, jnp.float32).astype(dtype)
+        y = lax.dot_general(a, b, _LAST_AXES, exact, jnp.float32)
+        return (y if bias is None else y + bias[None]).astype(dtype)
 
     def scaled_dot(
         self,

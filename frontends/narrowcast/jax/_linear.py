@@ -1,7 +1,9 @@
-"""The core's linear layer, wired to JAX's autodiff."""
+"""The core's quantized layers, wired to JAX's autodiff."""
 
 import functools
+import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -16,7 +18,8 @@ from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays
-from narrowcast_core.layers.linear import Linear
+from narrowcast_core.layers.fused import W2, WEIGHTS, Form, Fused, W, X
+from narrowcast_core.numerics.delayed import TENSORS
 from narrowcast_core.plan import Plan, Setting
 
 
@@ -24,6 +27,7 @@ class _Site(NamedTuple):
     """What a call fixes. Backward is traced later, perhaps outside `autocast`."""
 
     plan: Plan
+    form: Form
     dispatcher: Dispatcher
     device: Device
 
@@ -37,9 +41,9 @@ class _Site(NamedTuple):
 class _Static:
     """Facts of the forward pass that ride along with its residuals."""
 
-    layer: Linear
-    features: int
-    state_dtypes: tuple[tuple[str, Any], ...]
+    layer: Fused
+    features: tuple[int, ...]
+    state_dtypes: tuple[tuple[tuple[str, Any], ...], ...]
 
 
 def _key(seed: Array) -> Array:
@@ -67,67 +71,94 @@ def _refuse(*_: Any) -> NoReturn:
     )
 
 
-def _forward(
-    site: _Site, layer: Linear, x: Array, w: Array, bias: Array, state: Any, seed: Array
-) -> Arrays:
-    updated = recorded = None
-    if state is not None:
-        updated, recorded = _state.begin(site.plan.history, layer.delayed_maxima(), state)
-    y, saved, recorded = layer.forward(site.host, x, w, bias, recorded, _key(seed))
-    return y, saved, updated, recorded
+def _forward(site: _Site, layer: Fused, operands: Arrays, states: Any, seed: Array) -> Arrays:
+    """`states` has one for each product, or is empty."""
+    begun = [_state.begin(site.plan.history, layer.delayed_maxima(), state) for state in states]
+    recorded = jnp.concatenate([rows for _, rows in begun]) if begun else None
+    y, saved, recorded = layer.forward(site.host, operands, recorded, _key(seed))
+    return y, saved, [updated for updated, _ in begun], recorded
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _linear(site: _Site, x: Array, w: Array, bias: Array, state: Any, seed: Array) -> Array:
-    layer = Linear(site.plan, x.dtype.name, None, None, None, input_major=True)
-    return _forward(site, layer, x, w, bias, state, seed)[0]
+def _layer(site: _Site, operands: Arrays, states: Any, seed: Array) -> Array:
+    layer = Fused(site.plan, operands[X].dtype.name, site.form)
+    return _forward(site, layer, operands, states, seed)[0]
 
 
-def _linear_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
-    x, w, bias, state, seed = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    dx, dw, db = (
-        p.value.dtype.name if p is not None and p.perturbed else None for p in primals[:3]
+def _layer_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
+    operands, states, seed = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    wanted = tuple(
+        p.value.dtype.name if p is not None and p.perturbed else None for p in primals[0]
     )
-    layer = Linear(site.plan, x.dtype.name, dx, dw, db, input_major=True)
-    if state is not None and dw and not any(p.perturbed for p in primals[3].values()):
-        warnings.warn(
-            "delayed scales will never move: the gradient is not taken with respect to their "
-            "state. Differentiate all the variables, and keep that part of the gradient as the "
-            "next state",
-            stacklevel=2,
-        )
-    x, w, bias = _once(x, w, bias)
-    y, saved, updated, recorded = _forward(site, layer, x, w, bias, state, seed)
+    layer = Fused(site.plan, operands[X].dtype.name, site.form, wanted)
+    for weight, state in zip(WEIGHTS, primals[1], strict=False):
+        if wanted[weight] and not any(p.perturbed for p in state.values()):
+            warnings.warn(
+                "delayed scales will never move: the gradient is not taken with respect to their "
+                "state. Differentiate all the variables, and keep that part of the gradient as the "
+                "next state",
+                stacklevel=2,
+            )
+    y, saved, updated, recorded = _forward(site, layer, _once(*operands), states, seed)
     static = _Static(
-        layer, w.shape[0], tuple((name, part.dtype) for name, part in (state or {}).items())
+        layer,
+        tuple(operands[weight].shape[0] for weight in WEIGHTS if operands[weight] is not None),
+        tuple(tuple((name, part.dtype) for name, part in state.items()) for state in states),
     )
     return y, (static, saved, updated, recorded, seed)
 
 
-def _linear_backward(site: _Site, residuals: Arrays, g: Array) -> Arrays:
+def _layer_backward(site: _Site, residuals: Arrays, g: Array) -> Arrays:
     static, saved, updated, recorded, seed = residuals
     if isinstance(g, SymbolicZero):
-        return None, None, None, None, None
+        return None, None, None
     (g,) = _once(g)
-    *gradients, recorded = static.layer.backward(
+    gradients, recorded = static.layer.backward(
         site.host, g, saved, static.features, recorded, _key(seed)
     )
-    return *gradients, updated and _state.finish(updated, recorded, dict(static.state_dtypes)), None
+    states = tuple(
+        _state.finish(state, recorded[TENSORS * i : TENSORS * (i + 1)], dict(dtypes))
+        for i, (state, dtypes) in enumerate(zip(updated, static.state_dtypes, strict=True))
+    )
+    return gradients, states, None
 
 
-_linear.defvjp(_linear_forward, _linear_backward, symbolic_zeros=True)
+_layer.defvjp(_layer_forward, _layer_backward, symbolic_zeros=True)
+
+
+def _fused(setting: Setting, form: Form, operands: Arrays, states: Any, rng: Array) -> Array:
+    """Of matrices, with weights `[in, out]`. `states` have been through `shared`."""
+    dispatcher, device = dispatch.current(), device_of(*operands)
+    plan = dispatcher.capabilities(device).admit(setting)
+    seed = None
+    if plan.stochastic and rng is None:
+        seed = _seed_from(lax.stop_gradient(operands[X]))
+    elif plan.stochastic:
+        seed = jax.random.bits(rng, (2,), jnp.uint32).view(jnp.int32)
+    # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
+    varying = _partition.varying_axes(*operands, seed)
+    operands = tuple(_partition.vary(operand, varying) for operand in operands)
+    site = _Site(plan, form._replace(input_major=True), dispatcher, device)
+    return _layer(site, operands, tuple(state for state in states if state is not None), seed)
 
 
 def linear(setting: Setting, x: Array, w: Array, bias: Array, state: Any, rng: Array) -> Array:
     """`x[rows, in] @ w[in, out] + bias`. `state` has been through `shared`; `rng` may be None."""
-    dispatcher, device = dispatch.current(), device_of(x, w)
-    plan = dispatcher.capabilities(device).admit(setting)
-    seed = None
-    if plan.stochastic and rng is None:
-        seed = _seed_from(lax.stop_gradient(x))
-    elif plan.stochastic:
-        seed = jax.random.bits(rng, (2,), jnp.uint32).view(jnp.int32)
-    # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
-    varying = _partition.varying_axes(x, w, bias, seed)
-    x, w, bias = (_partition.vary(operand, varying) for operand in (x, w, bias))
-    return _linear(_Site(plan, dispatcher, device), x, w, bias, state, seed)
+    return _fused(setting, Form(), (x, w, bias, None, None, None, None), (state,), rng)
+
+
+def over_last_axis(form: Form, operands: Arrays, sets: Sequence[Any], rng: Array) -> Array:
+    """A layer of `x[..., in]` and weights `[in, ...]`, whose quantizer sets share one recipe."""
+    x, last = operands[X], operands[W if operands[W2] is None else W2]
+    shape = *x.shape[:-1], *last.shape[1:]
+
+    def flattened(operands: Arrays, states: Any, rng: Array) -> Array:
+        x, w, bias, *rest = operands
+        x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+        w = w.reshape(w.shape[0], math.prod(w.shape[1:]))
+        bias = None if bias is None else bias.reshape(w.shape[1])
+        return _fused(sets[0]._setting, form, (x, w, bias, *rest), states, rng).reshape(shape)
+
+    states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
+    out = _partition.product_spec(x, range(x.ndim - 1), last, range(1, last.ndim))
+    return _partition.automatically(flattened, (operands, states, rng), out)

@@ -6,7 +6,7 @@ it is gathered, so that the codes never depend on the number of devices.
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -176,6 +176,13 @@ def explicit_spec(x: Array) -> tuple[Any, ...]:
     """The Explicit mesh axes of each axis of `x`, which are part of its type."""
     spec = jax.typeof(x).sharding.spec
     return *spec, *[None] * (x.ndim - len(spec))
+
+
+def product_spec(x: Array, x_kept: Iterable[int], w: Array, w_kept: Iterable[int]) -> Any:
+    """How a product is split over Explicit axes: as its operands are, with `x` choosing first."""
+    out = [explicit_spec(x)[axis] for axis in x_kept]
+    out += [None if (entry := explicit_spec(w)[axis]) in out else entry for axis in w_kept]
+    return PartitionSpec(*out)
 
 
 def automatically(function: Callable[..., Any], arguments: Sequence[Any], out: Any) -> Any:

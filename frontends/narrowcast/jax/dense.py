@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from flax.linen import with_logical_constraint
-from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _linear, _partition, _state
+from narrowcast.jax._operands import as_floats, check_bias, check_set
 from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
-from narrowcast_core.host import Array, check_float
+from narrowcast_core.host import Array
 
 __all__ = ["dense"]
 
@@ -44,14 +43,8 @@ def dense(
         quantizer_set: from `QuantizerFactory.create_set`. Its gradient is its next value.
         sr_rng: a random key for stochastic rounding. Without one, the seed is a hash of `x`.
     """
-    if not isinstance(quantizer_set, QuantizerSet):
-        raise TypeError(
-            f"quantizer_set must come from QuantizerFactory.create_set; got {quantizer_set!r}"
-        )
-    x, kernel, bias = (None if a is None else jnp.asarray(a) for a in (x, kernel, bias))
-    for name, operand in ("x", x), ("kernel", kernel), ("bias", bias):
-        if operand is not None:
-            check_float(name, operand.dtype.name)
+    check_set(quantizer_set)
+    x, kernel, bias = as_floats(x=x, kernel=kernel, bias=bias)
     x_kept, x_summed = _order("x", x, contracting_dims[0])
     w_kept, w_summed = _order("kernel", kernel, contracting_dims[1])
     summed = [x.shape[axis] for axis in x_summed]
@@ -62,8 +55,7 @@ def dense(
         )
     batch, features = [x.shape[axis] for axis in x_kept], [kernel.shape[axis] for axis in w_kept]
     m, k, n = map(math.prod, (batch, summed, features))
-    if bias is not None and bias.shape not in (tuple(features), (n,)):
-        raise ValueError(f"bias must have shape {tuple(features)}; got {bias.shape}")
+    check_bias(bias, tuple(features))
     x = with_logical_constraint(x, input_axes) if input_axes else x
     kernel = with_logical_constraint(kernel, kernel_axes) if kernel_axes else kernel
 
@@ -80,7 +72,6 @@ def dense(
             y = y if bias is None else y + bias.astype(x.dtype)[None]
         return y.reshape(batch + features)
 
-    out = [_partition.explicit_spec(x)[axis] for axis in x_kept]
-    out += [None if (e := _partition.explicit_spec(kernel)[axis]) in out else e for axis in w_kept]
+    out = _partition.product_spec(x, x_kept, kernel, w_kept)
     arguments = x, kernel, bias, _state.shared(quantizer_set._state), sr_rng
-    return _partition.automatically(product, arguments, PartitionSpec(*out))
+    return _partition.automatically(product, arguments, out)

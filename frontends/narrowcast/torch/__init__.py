@@ -6,7 +6,7 @@ require("torch", "torch")
 
 from narrowcast.torch import attention, fp8, module, quantization
 from narrowcast.torch.attention import RotaryPositionEmbedding
-from narrowcast.torch.module import Linear
+from narrowcast.torch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from narrowcast.torch.quantization import (
     autocast,
     fp8_autocast,
@@ -20,7 +20,11 @@ from narrowcast.torch.quantization import (
 )
 
 __all__ = [
+    "LayerNorm",
+    "LayerNormLinear",
+    "LayerNormMLP",
     "Linear",
+    "RMSNorm",
     "RotaryPositionEmbedding",
     "attention",
     "autocast",

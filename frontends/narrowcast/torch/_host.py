@@ -129,13 +129,15 @@ class TorchHost:
         wide = torch.float32 if dtype == "float32" else None
         return self.astype(x.contiguous().sum(0, dtype=wide), dtype)
 
-    def dot(self, a: Tensor, b: Tensor, dtype: str) -> Tensor:
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return torch.sigmoid(x)
+
+    def dot(self, a: Tensor, b: Tensor, dtype: str, bias: Any = None) -> Tensor:
         with torch._C._DisableAutocast():
             if dtype != "float32" or a.dtype is torch.float32:
-                return self.astype(a @ b.T, dtype)
-            return (
-                torch.mm(a, b.T, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float().T
-            )
+                return self.astype(torch.nn.functional.linear(a, b, bias), dtype)
+            y = torch.mm(a, b.T, out_dtype=torch.float32) if a.is_cuda else a.float() @ b.float().T
+            return y if bias is None else y + bias
 
     def scaled_dot(
         self,

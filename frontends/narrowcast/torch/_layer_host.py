@@ -18,10 +18,11 @@ from narrowcast.torch._launch import launch
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_backends.recording import Recording, record
+from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Arrays, Specs
-from narrowcast_core.numerics.delayed import GRAD
+from narrowcast_core.numerics.delayed import GRAD, TENSORS
 from narrowcast_core.ops.op import Op
-from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.quantize import STATE, Quantize
 
 _PLAIN = Tensor, torch.nn.Parameter
 _OPS: dict[str, Op] = {}
@@ -37,6 +38,18 @@ def is_eager(x: Tensor) -> bool:
     return is_real(x) and not torch._C._len_torch_dispatch_stack()
 
 
+def own(y: Tensor) -> Tensor:
+    """As an autograd function's result. If that were a view, it could not be changed in place."""
+    return y.detach() if y._is_view() else y
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise UnsupportedError(
+            "narrowcast layers have no second derivative; drop create_graph=True"
+        )
+
+
 def _backward_tape() -> _context.Tape:
     tape = _context.tape_of(_checkpoints.current_node())
     if tape is None:
@@ -46,7 +59,7 @@ def _backward_tape() -> _context.Tape:
 
 def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
     """Puts `state` down for its update or, in a replay, returns it as the original call saw it."""
-    tape = _backward_tape() if ops[0].slot == GRAD else None
+    tape = _backward_tape() if ops[0].slot % TENSORS == GRAD else None
     scope = tape.outer if tape else _context.current()
     if scope.recipe is None or scope.region is None:
         raise RuntimeError("a graph traced with delayed scaling must also run inside autocast")
@@ -61,7 +74,8 @@ def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
 def _execute(op: Op, arrays: Arrays) -> Arrays:
     if type(op) is Quantize and arrays[1] is not None:
         state = arrays[1]
-        return *HOST.run(op, arrays[0], _state_to_use([op], state), *arrays[2:])[:-1], state
+        results = HOST.run(op, arrays[0], _state_to_use([op], state), *arrays[2:])
+        return *results[:STATE], state, *results[STATE + 1 :]
     return HOST.run(op, *arrays)
 
 
@@ -174,8 +188,8 @@ def run_pass(
         return function(static, LAYER_HOST, *arrays)[:-1]
     if delayed:
         arrays[1] = _state_to_use(delayed, state)
-    for method, operand, dtype in recording.prelude:
-        arrays.append(getattr(HOST, method)(arrays[operand], dtype))
+    for operand, dtype in recording.conversions:
+        arrays.append(HOST.astype(arrays[operand], dtype))
     results = launch(recording.executable, arrays)
     write_back(arrays[1], results[-1])
     return results[:-1]

@@ -1,20 +1,30 @@
-"""The core's linear layer, wired to autograd."""
+"""The core's quantized layers, wired to autograd."""
 
 import functools
 import itertools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from narrowcast.torch import _context
 from narrowcast.torch._host import describe, dtype_name, write_back
-from narrowcast.torch._layer_host import LAYER_HOST, accumulate, claim, is_eager, is_real, run_pass
+from narrowcast.torch._layer_host import (
+    LAYER_HOST,
+    accumulate,
+    claim,
+    is_eager,
+    is_real,
+    own,
+    refuse_second_derivative,
+    run_pass,
+)
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
-from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays, Host, check_float
-from narrowcast_core.layers.linear import Copies, Linear
+from narrowcast_core.layers.fused import MORE, W2, WEIGHTS, Form, Fused, W
+from narrowcast_core.numerics import activations
+from narrowcast_core.numerics.norms import Norm
 
 TICKET = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
 """A compiler drops work that yields no gradient, so a fused accumulation yields one for this."""
@@ -24,8 +34,13 @@ _serial = itertools.count()
 """Sets each traced accumulation apart, or a compiler would merge two that add the same values."""
 
 
+Links: TypeAlias = tuple[Any, ...]
+"""The core's `Form`, in the plain values that a compiled graph can hold: the arguments of
+`Norm.of`, an activation's name and the items of its parameters, `residual` and `keep_input`."""
+
+
 class _Config(NamedTuple):
-    layer: Linear
+    layer: Fused
     delayed: bool
     stochastic: bool
 
@@ -35,35 +50,59 @@ def _configure(
     dispatcher: Dispatcher,
     key: str | None,
     device: torch.device,
-    keep_input: bool,
+    links: Links,
     dtype: torch.dtype,
     *gradients: torch.dtype | None,
 ) -> _Config:
     plan = dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[key]) if key else None
     check_float("the input", dtype_name(dtype))
-    dx, dw, db = (None if wanted is None else dtype_name(wanted) for wanted in gradients)
-    layer = Linear(plan, dtype_name(dtype), dx, dw, db, keep_input=keep_input)
+    norm, activation, residual, keep_input = links
+    form = Form(
+        norm and Norm.of(*norm),
+        activation and activations.from_name(activation[0], dict(activation[1])),
+        residual,
+        stacked=len(gradients) > MORE,
+        keep_input=keep_input,
+    )
+    wanted = [None if given is None else dtype_name(given) for given in gradients]
+    wanted[W] = next(filter(None, (wanted[W], *wanted[MORE:])), None)
+    layer = Fused(plan, dtype_name(dtype), form, tuple(wanted[:MORE]))
     return _Config(layer, bool(plan and plan.delayed), bool(plan and plan.stochastic))
 
 
-class _Call(NamedTuple):
-    """What backward needs that autograd need not track."""
-
-    layer: Linear
-    tape: _context.Tape | None
-    state: Tensor | None
-    key: Tensor | None
-    fused: "Fused | None"
+def _concrete(links: Links) -> Links:
+    """Under dynamic shapes a compiler makes numbers symbolic. This has it guard on them instead."""
+    return torch.utils._pytree.tree_map_only(torch.SymFloat, float, links)  # type: ignore[no-any-return]
 
 
-class Fused(NamedTuple):
-    """Where `fuse_wgrad_accumulation` sends the weight's gradient."""
+class Accumulation(NamedTuple):
+    """Where `fuse_wgrad_accumulation` sends a weight's gradient."""
 
     main_grad: Tensor | None
     """None when eager, where it is looked up in backward: some trainers attach it only then."""
     overwrite: bool
     placeholder: bool
     """Whether autograd still gets a gradient, of zeros, so that the weight's hooks fire."""
+
+
+class _Call(NamedTuple):
+    """What backward needs that autograd need not track."""
+
+    layer: Fused
+    tape: _context.Tape | None
+    state: Tensor | None
+    key: Tensor | None
+    accumulations: tuple[Any, ...] | None
+    """For each weight, the fields of an `Accumulation`, or None."""
+
+
+class _Sum(NamedTuple):
+    """A weight whose gradient is accumulated."""
+
+    operand: int
+    edge: int
+    weight: Tensor
+    how: Accumulation
 
 
 def main_grad_of(weight: Tensor) -> Tensor:
@@ -85,91 +124,114 @@ def _is_wanted(node: Any) -> bool:
         return True
 
 
-def _forward(layer: Linear, host: Host, x: Array, state: Array, *rest: Array) -> Arrays:
-    w, bias, key, *codes = rest
-    weight = Copies(tuple(codes[:3]), tuple(codes[3:])) if codes else None
-    y, saved, state = layer.forward(host, x, w, bias, state, key, weight)
+def _forward(
+    static: tuple[Fused, int], host: Host, x: Array, state: Array, key: Array, *rest: Array
+) -> Arrays:
+    layer, count = static
+    y, saved, state = layer.forward(host, (x, *rest[:count]), state, key, rest[count:])
     return y, *saved, state
 
 
 def _backward(
-    static: tuple[Linear, int], host: Host, g: Array, state: Array, *rest: Array
+    static: tuple[Fused, Any], host: Host, g: Array, state: Array, key: Array, *rest: Array
 ) -> Arrays:
-    (layer, features), (key, into) = static, rest[:2]
-    return layer.backward(host, g, rest[2:], features, state, key, into)
+    layer, features = static
+    gradients, state = layer.backward(host, g, rest[2:], features, state, key, rest[:2])
+    return *gradients, state
 
 
-class _Linear(torch.autograd.Function):
+def _run_forward(call: _Call, operands: Arrays, codes: Arrays) -> Arrays:
+    static, (x, *rest) = (call.layer, len(operands) - 1), operands
+    return run_pass(_forward, static, x, call.state, call.key, *rest, *codes)
+
+
+def _accumulating(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
+    """Backward, with weights' gradients sent to their `main_grad`. Also the ticket's gradient."""
+    (layer, _, state, key, _), saved = ctx.call, ctx.saved_tensors
+    buffers, into = [], dict.fromkeys(WEIGHTS)
+    for item in ctx.sums:
+        if is_real(g) and not _is_wanted(ctx.next_functions[item.edge][0]):
+            layer = layer.with_gradient(item.operand, None)
+            continue
+        buffer = main_grad_of(item.weight) if item.how.main_grad is None else item.how.main_grad
+        layer = layer.with_gradient(item.operand, dtype_name(buffer.dtype))
+        into[item.operand] = claim(buffer, item.how.overwrite) if is_eager(g) else None
+        buffers.append((item, buffer))
+    static, ticket = (layer, ctx.features), None
+    gradients = list(run_pass(_backward, static, g, state, key, *into.values(), *saved))
+    for (operand, _, weight, how), buffer in buffers:
+        if is_eager(g):
+            write_back(buffer, gradients[operand])
+        else:
+            receipt = accumulate(buffer, gradients[operand], how.overwrite, next(_serial))
+            ticket = receipt if ticket is None else ticket + receipt
+        gradients[operand] = None
+        if how.placeholder:
+            weight.grad_added_to_main_grad = True
+            gradients[operand] = weight.new_zeros(()).expand(weight.shape)
+    return gradients, ticket
+
+
+class _Layer(torch.autograd.Function):
+    """Its arguments: the core's operands, a ticket, any cached codes, and the `_Call`."""
+
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, w: Tensor, bias: Any, ticket: Any, codes: Arrays, call: _Call
-    ) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        operands, (codes, call) = arguments[:-3], arguments[-2:]
+        w, w2 = operands[W], operands[W2]
         ctx.narrowcast_tape, ctx.call = call.tape, call
-        ctx.features, ctx.weight = w.shape[1], w if call.fused else None
-        y, *saved = run_pass(_forward, call.layer, x, call.state, w, bias, call.key, *codes)
+        ctx.features = (w.shape[1],) if w2 is None else (w.shape[1], w2.shape[1])
+        ctx.parts = operands[MORE:] and [part.shape[0] for part in (w, *operands[MORE:])]
+        ctx.sums = call.accumulations and [
+            _Sum(i, sum(x is not None for x in operands[:i]), operands[i], Accumulation(*how))
+            for i, how in zip(WEIGHTS, call.accumulations, strict=False)
+            if how
+        ]
+        y, *saved = _run_forward(call, operands, codes)
         ctx.save_for_backward(*saved)
-        # Autograd would forbid changing the output in place if it were a view.
-        return y.detach() if y._is_view() else y  # type: ignore[no-any-return]
+        return own(y)
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Arrays:
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "narrowcast layers have no second derivative; drop create_graph=True"
-            )
-        layer, _, state, key, fused = ctx.call
-        saved = ctx.saved_tensors
-        if fused and is_real(g) and not _is_wanted(ctx.next_functions[1][0]):
-            layer, fused = layer.with_dw(None), None
-        if not fused:
-            return (
-                *run_pass(_backward, (layer, ctx.features), g, state, key, None, *saved),
-                None,
-                None,
-                None,
-            )
-
-        weight, ticket = ctx.weight, None
-        main_grad = main_grad_of(weight) if fused.main_grad is None else fused.main_grad
-        static = layer.with_dw(dtype_name(main_grad.dtype)), ctx.features
-        into = claim(main_grad, fused.overwrite) if is_eager(g) else None
-        dx, dw, db = run_pass(_backward, static, g, state, key, into, *saved)
-        if into is None:
-            ticket = accumulate(main_grad, dw, fused.overwrite, next(_serial))
+        refuse_second_derivative()
+        if ctx.sums:
+            gradients, ticket = _accumulating(ctx, g)
         else:
-            write_back(into, dw)
-        zeros = None
-        if fused.placeholder:
-            weight.grad_added_to_main_grad = True
-            zeros = weight.new_zeros(()).expand(weight.shape)
-        return dx, zeros, db, ticket if ctx.needs_input_grad[3] else None, None, None
+            (layer, _, state, key, _), saved, ticket = ctx.call, ctx.saved_tensors, None
+            static = layer, ctx.features
+            gradients = list(run_pass(_backward, static, g, state, key, None, None, *saved))
+        if ctx.parts:
+            dw = gradients[W]
+            gradients[W], *more = [None] * len(ctx.parts) if dw is None else dw.split(ctx.parts)
+            gradients += more
+        return *gradients, ticket if ctx.needs_input_grad[-3] else None, None, None
 
 
 @torch.compiler.allow_in_graph
-def linear(
+def layer(
     setting: str | None,
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None,
+    links: Links,
+    operands: Arrays,
     state: Tensor | None,
     dtype: torch.dtype,
-    keep_input: bool,
-    fused: tuple[Any, ...] | None,
+    accumulations: tuple[Any, ...] | None,
     ticket: Tensor | None,
     cached: Arrays | None,
     cache: bool,
 ) -> tuple[Tensor, Arrays | None]:
-    """`x @ w.T + bias`. With `cache`, also the quantized weight, to be passed back as `cached`.
+    """The layer's output. With `cache`, also the quantized weights, to be passed back as `cached`.
 
     Dynamo leaves this call whole, and AOTAutograd traces through it, down to our custom ops.
     """
-    wanted = torch.is_grad_enabled()
-    dx, dw, db = [
-        t.dtype if wanted and t is not None and t.requires_grad else None for t in (x, w, bias)
+    (x, *parameters), wanted = operands, torch.is_grad_enabled()
+    gradients = [
+        t.dtype if wanted and t is not None and t.requires_grad else None for t in operands
     ]
-    choice = dispatch.current(), setting, x.device, keep_input, dtype
-    layer, delayed, stochastic = _configure(*choice, dx, dw, db)
     tape = _context.remember() if is_real(x) else None
+    links = links if tape else _concrete(links)
+    core, delayed, stochastic = _configure(
+        dispatch.current(), setting, x.device, links, dtype, *gradients
+    )
     key = None
     if stochastic:
         # Drawn whether or not a gradient is wanted, so that both passes of a checkpoint draw alike.
@@ -177,19 +239,17 @@ def linear(
             torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device), (0, 2)
         )
     if cache:
-        both = _configure(*choice, dtype, None, None).layer
-        copies, _ = both.quantize_weight(LAYER_HOST, w.detach(), state, key)
-        cached = *copies.rows, *copies.cols
-    codes = tuple(cached or ())
+        detached = tuple(None if t is None else t.detach() for t in operands)
+        cached = core.quantize_weights(LAYER_HOST, detached, state, key)
+    codes, call = tuple(cached or ()), _Call(core, tape, state, key, accumulations)
 
     rows = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    if dx or dw or db:
-        if codes and is_real(x) and codes[0].is_inference():  # Autograd cannot save those.
+    if any(gradients):
+        if codes and tape and codes[0].is_inference():  # Autograd cannot save those.
             codes = tuple(None if part is None else part.clone() for part in codes)
         if delayed and tape and tape.outer.region:
             tape.outer.region.needs_grad = True
-        call = _Call(layer, tape, state, key, Fused(*fused) if fused and dw else None)
-        y = _Linear.apply(rows, w, bias, ticket, codes, call)  # type: ignore[no-untyped-call]
+        y = _Layer.apply(rows, *parameters, ticket, codes, call)  # type: ignore[no-untyped-call]
     else:
-        y = run_pass(_forward, layer, rows, state, w, bias, key, *codes)[0]
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], w.shape[0]), cached if cache else None
+        y = _run_forward(call, (rows, *parameters), codes)[0]
+    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]), cached if cache else None

@@ -1,22 +1,21 @@
 """What the layers share."""
 
+import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
-from narrowcast.torch import _context
-from narrowcast.torch._delayed import Region
 from narrowcast.torch._host import default_device
+from narrowcast.torch.module._initializer import Initializer
+from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
-from narrowcast_core.host import Arrays
 
 __all__ = ["TransformerEngineBaseModule"]
 
-
-def _eager_region() -> Region | None:
-    return None if torch.compiler.is_compiling() else _context.current().region
+_default_init = functools.partial(torch.nn.init.normal_, std=0.023)
 
 
 class Leaf(torch.nn.Module):
@@ -27,8 +26,8 @@ class Leaf(torch.nn.Module):
         for tensor in *self.parameters(recurse=False), *self.buffers(recurse=False):
             if tensor.is_meta:
                 real = torch.empty_like(tensor, device=default_device())
-                if isinstance(tensor, torch.nn.Parameter):
-                    real = torch.nn.Parameter(real, tensor.requires_grad)
+                if isinstance(tensor, Parameter):
+                    real = Parameter(real, tensor.requires_grad)
                 real.__dict__.update(tensor.__dict__)
                 torch.utils.swap_tensors(tensor, real)
 
@@ -39,42 +38,71 @@ class Leaf(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class TransformerEngineBaseModule(Scaled, Leaf):
+class TransformerEngineBaseModule(Microbatched, Leaf):
     """The base of the quantized layers, under the name that scripts test for with `isinstance`."""
 
-    def __init__(self, device: torch.device, products: int = 1) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        products: int,
+        bias: bool,
+        return_bias: bool,
+        fuse_wgrad_accumulation: bool,
+        name: str | None,
+    ) -> None:
         super().__init__()
         self._add_state(device, products)
-        self._cached: tuple[str, Arrays] | None = None
-
-    def _reset_state(self, device: torch.device) -> None:
-        super()._reset_state(device)
         self._cached = None
+        self.use_bias, self.return_bias, self.name = bool(bias), bool(return_bias), name
+        self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        self._empty = functools.partial(torch.empty, dtype=dtype, device=device)
+        self._initializers: dict[str, Initializer | float] = {}
 
-    def _cached_weight(self, key: str | None, first: bool | None) -> Arrays | None:
-        """The codes to reuse, if any. A replay gets those of its original, and changes nothing."""
-        kept = self._cached
-        if kept is None and first is None:
-            return None
-        reusable = kept[1] if kept and kept[0] == key and first is not None and not first else None
-        if not _context.replaying:
-            if kept and reusable is None:
-                self._cached = None  # The weight may have moved since.
-        elif first is not None and (region := _eager_region()):
-            return region.weights.get(id(self), reusable)
-        return reusable
+    def _add_weight(
+        self, name: str, rows: int, cols: int, init_method: Callable[[Tensor], Any] | None
+    ) -> None:
+        self._initializers[name] = Initializer(
+            _default_init if init_method is None else init_method
+        )
+        self.register_parameter(name, Parameter(self._empty(rows, cols)))
 
-    def _keep_weight(self, key: str, codes: Arrays) -> None:
-        if not _context.replaying:
-            if self._cached is None:
-                self._cached = key, codes
-            if region := _eager_region():
-                region.weights[id(self)] = codes
+    def _add_vector(self, name: str, size: int, value: float) -> None:
+        self._initializers[name] = value
+        self.register_parameter(name, Parameter(self._empty(size)))
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._cached = None
-        return super()._apply(fn, recurse)
+    def _add_bias(self, name: str, size: int) -> None:
+        """Without biases the attribute is an empty tensor, which is not saved."""
+        if self.use_bias:
+            self._add_vector(name, size, 0.0)
+        else:
+            self.register_buffer(name, self._empty(0), persistent=False)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        self._cached = None
-        super()._load_from_state_dict(*arguments)
+    def _finish_building(self) -> None:
+        del self._empty
+        if not self._scaling.is_meta:
+            self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Initialises the parameters and scales. Those still on "meta" get the default device."""
+        self._leave_meta()
+        with torch.no_grad():
+            for name, initializer in self._initializers.items():
+                if isinstance(initializer, Initializer):
+                    initializer(getattr(self, name))
+                elif (vector := getattr(self, name)) is not None:
+                    vector.fill_(initializer)
+        self._reset_state(next(self.parameters()).device)
+
+    def _results(self, out: Tensor, bias: Tensor | None, normed: Tensor | None = None) -> Any:
+        """The output, then the unadded bias and the norm's output if they were asked for."""
+        results = [out]
+        if self.return_bias:
+            results.append(out.new_empty(0) if bias is None else bias.to(out.dtype))
+        if normed is not None:
+            results.append(normed)
+        return out if len(results) == 1 else tuple(results)
+
+    def _describe(self, sizes: str) -> str:
+        label = "" if self.name is None else f", name={self.name!r}"
+        return f"{sizes}, bias={self.use_bias}{label}"

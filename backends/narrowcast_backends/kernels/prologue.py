@@ -1,0 +1,160 @@
+"""Reads a tile through a prologue. Every kernel that takes one calls `load`, and nothing else."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from narrowcast_backends.kernels import tiles
+from narrowcast_backends.kernels.activations import curve
+from narrowcast_backends.program import Buffer, Width
+from narrowcast_core.host import Spec
+from narrowcast_core.ops.prologue import MAX_OPERANDS, Activated, Prologue, Stacked
+
+
+@dataclass(frozen=True)
+class Formula:
+    """What the kernel is told of a prologue, when it is compiled."""
+
+    kind: str
+    prologue: Any
+    dtype: Any
+    starts: tuple[int, ...]
+    """The first row of each stacked part."""
+
+
+class Source(NamedTuple):
+    """A prologue on a program's buffers."""
+
+    spec: Spec
+    arguments: dict[str, Any]
+    """Those of `load`, for a kernel to pass on."""
+
+    @staticmethod
+    def of(prologue: Prologue, buffers: Sequence[Buffer | None]) -> "Source":
+        spec = prologue.infer(tuple(buffer and buffer.spec for buffer in buffers))
+        shapes = [buffer.spec.shape for buffer in buffers if buffer]
+        gated = isinstance(prologue, Activated) and prologue.activation.second
+        heights = (shape[0] for shape in shapes[:-1]) if isinstance(prologue, Stacked) else ()
+        starts = tuple(itertools.accumulate(heights, initial=0))
+        padded = [*buffers, *[None] * (MAX_OPERANDS - len(buffers))]
+        arguments: dict[str, Any] = dict(zip(("x", "x1", "x2", "x3"), padded, strict=True))
+        arguments |= {
+            "rows": spec.shape[0],
+            "cols": Width(spec.shape[1]),
+            "half": Width(shapes[0][1] // 2) if gated else None,
+            "FORMULA": Formula(type(prologue).__name__, prologue, getattr(tl, spec.dtype), starts),
+        }
+        return Source(spec, arguments)
+
+
+@triton.jit
+def amplify(
+    v: tl.tensor, gain: tl.tensor, c: tl.tensor, cols: tl.tensor, NORM: tl.constexpr
+) -> tl.tensor:
+    if gain is not None:
+        factor = tiles.load_row(gain, c, cols)
+        v *= factor + 1 if NORM.zero_centered else factor
+    return v
+
+
+@triton.jit
+def standardize(
+    v: tl.tensor, statistics: tl.tensor, r: tl.tensor, rows: tl.tensor, NORM: tl.constexpr
+) -> tl.tuple:
+    """Also the reciprocals of the rows' deviations."""
+    mean, inverse = tiles.load_pairs(statistics, r, rows)
+    return (v - mean if NORM.centered else v) * inverse, inverse
+
+
+@triton.jit
+def affine(
+    v: tl.tensor, gain: tl.tensor, shift: tl.tensor, c: tl.tensor, cols: tl.tensor,
+    NORM: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    v = amplify(v, gain, c, cols, NORM)
+    if shift is not None:
+        v += tiles.load_row(shift, c, cols)
+    return v
+
+
+@triton.jit
+def _below(
+    v: tl.tensor, part: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    FORMULA: tl.constexpr, N: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`v`, with the rows that part `N` holds read from it."""
+    if part is not None:
+        START: tl.constexpr = FORMULA.starts[N]
+        end = rows if len(FORMULA.starts) == N + 1 else FORMULA.starts[N + 1]
+        pointers, inside = tiles.address(part, r - START, c, end - START, cols)
+        v = tl.load(pointers, inside & (r >= START)[:, None], v)
+    return v
+
+
+@triton.jit
+def _branches(
+    h: tl.tensor, r: tl.tensor, j: tl.tensor, inside: tl.tensor, half: tl.tensor
+) -> tl.tuple:
+    pointers = h + r.to(tl.int64)[:, None] * half * 2 + j[None, :]
+    first, second = tl.load(pointers, inside, 0.0), tl.load(pointers + half, inside, 0.0)
+    return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def _activate(
+    h: tl.tensor, g: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    half: tl.tensor, ACTIVATION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The activation of `h` or, given the gradient `g` of that, the gradient of `h`."""
+    FIRST: tl.constexpr = ACTIVATION.first
+    SECOND: tl.constexpr = ACTIVATION.second
+    inside = tiles.inside(r, c, rows, cols)
+    if SECOND is None:
+        v, slope = curve(tiles.load_wide(h, r, c, rows, cols), FIRST)
+        if g is not None:
+            v = tiles.load_wide(g, r, c, rows, cols) * slope
+    else:
+        # Both halves of the gradient read the same values. Their tiles run together, so the
+        # second read comes from the cache.
+        j = c if g is None else c - tl.where(c < half, 0, half)
+        left, right = _branches(h, r, j, inside, half)
+        a, a_slope = curve(left, FIRST)
+        b, b_slope = curve(right, SECOND)
+        if g is None:
+            v = a * b
+        else:
+            v = tl.load(tiles.address(g, r, j, rows, half)[0], inside, 0.0).to(tl.float32)
+            v *= tl.where((c < half)[None, :], a_slope * b, b_slope * a)
+    return v
+
+
+@triton.jit
+def load(
+    x: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor, r: tl.tensor, c: tl.tensor,
+    rows: tl.tensor, cols: tl.tensor, half: tl.tensor, FORMULA: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Rows `r` and columns `c` of the result: rounded, then as fp32, with zeros past the edges."""
+    if FORMULA.kind == "Plain":
+        v = tiles.load_wide(x, r, c, rows, cols)
+    elif FORMULA.kind == "Stacked":
+        v = tl.zeros([r.shape[0], c.shape[0]], FORMULA.dtype)
+        v = _below(v, x, r, c, rows, cols, FORMULA, 0)
+        v = _below(v, x1, r, c, rows, cols, FORMULA, 1)
+        v = _below(v, x2, r, c, rows, cols, FORMULA, 2)
+        v = _below(v, x3, r, c, rows, cols, FORMULA, 3).to(tl.float32)
+    else:
+        if FORMULA.kind == "Added":
+            v = tiles.load_wide(x, r, c, rows, cols) + tiles.load_wide(x1, r, c, rows, cols)
+        elif FORMULA.kind == "Normalized":
+            NORM: tl.constexpr = FORMULA.prologue.norm
+            v = standardize(tiles.load_wide(x, r, c, rows, cols), x1, r, rows, NORM)[0]
+            v = affine(v, x2, x3, c, cols, NORM)
+        else:
+            ACTIVATION: tl.constexpr = FORMULA.prologue.activation
+            v = _activate(x, x1, r, c, rows, cols, half, ACTIVATION)
+        v = tl.where(tiles.inside(r, c, rows, cols), v, 0.0).to(FORMULA.dtype).to(tl.float32)
+    return v

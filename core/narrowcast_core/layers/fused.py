@@ -1,0 +1,190 @@
+"""The quantized layers, as one chain: norm, product, activation, product, residual.
+
+All but the first product are optional. The norm and the activation are prologues of the quantizers
+that follow them. An MLP holds only its first product's output and the codes of its input: backward
+quantizes the activation and the weights again.
+"""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.layers.linear import CODES, Copies, Linear
+from narrowcast_core.numerics.activations import Activation
+from narrowcast_core.numerics.delayed import TENSORS
+from narrowcast_core.numerics.norms import Norm
+from narrowcast_core.ops.apply import Apply
+from narrowcast_core.ops.norm import Normalize, NormGradient
+from narrowcast_core.ops.prologue import (
+    PLAIN,
+    Activated,
+    ActivationGradient,
+    Added,
+    Normalized,
+    Stacked,
+)
+from narrowcast_core.plan import Plan
+from narrowcast_core.value import Value
+
+X, W, BIAS, W2, BIAS2, GAIN, SHIFT, MORE = range(8)
+"""The order of a layer's operands and gradients. From `MORE` on come further parts of `W`."""
+WEIGHTS = W, W2
+
+_ADD = Apply(Added())
+
+
+class Form(NamedTuple):
+    """Which links the chain has.
+
+    Args:
+        activation: with one, there is a second product.
+        residual: adds the input, which has the layer's dtype, to the output.
+        stacked: the first weight comes in parts, each some of its rows. Its gradient comes whole.
+        input_major, keep_input: as for `Linear`.
+    """
+
+    norm: Norm | None = None
+    activation: Activation | None = None
+    residual: bool = False
+    stacked: bool = False
+    input_major: bool = False
+    keep_input: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Fused(Value):
+    """One configuration of a layer. It works out its ops once, so keep it.
+
+    `gradients` has the dtype of each operand's, or None if it is not wanted. The state has three
+    rows for each product. The other arguments are those of `Linear`.
+    """
+
+    plan: Plan | None
+    dtype: str
+    form: Form = Form()  # noqa: RUF009 (a tuple)
+    gradients: tuple[str | None, ...] = (None,) * MORE
+
+    @functools.cached_property
+    def _norm_gradient(self) -> NormGradient | None:
+        dtypes = self.gradients[X], self.gradients[GAIN], self.gradients[SHIFT]
+        return NormGradient(self.form.norm, dtypes) if self.form.norm and any(dtypes) else None
+
+    @functools.cached_property
+    def _products(self) -> tuple[Linear, ...]:
+        form, wanted, activation = self.form, self.gradients, self.form.activation
+        dx = self.dtype if self._norm_gradient else wanted[X]
+        prologues = (
+            Normalized(form.norm, self.dtype) if form.norm else PLAIN,
+            Stacked() if form.stacked else PLAIN,
+            ActivationGradient(activation) if activation else PLAIN,
+        )
+        first = Linear(
+            self.plan,
+            self.dtype,
+            dx,
+            wanted[W],
+            wanted[BIAS],
+            form.input_major,
+            form.keep_input,
+            keep_weight=bool(activation),
+            prologues=prologues,
+        )
+        if activation is None:
+            return (first,)
+        through = bool(dx or wanted[W] or wanted[BIAS])
+        return first, replace(
+            first,
+            dx=self.dtype if through else None,
+            dw=wanted[W2],
+            db=wanted[BIAS2],
+            keep_input=through,
+            prologues=(Activated(activation), PLAIN, PLAIN),
+            first_slot=TENSORS,
+        )
+
+    def delayed_maxima(self) -> tuple[float, ...]:
+        """The same for each product: see `Linear`."""
+        return self._products[0].delayed_maxima()
+
+    def with_gradient(self, operand: int, dtype: str | None) -> "Fused":
+        """For a backward pass that accumulates one in another dtype, or no longer wants it."""
+        return _with_gradient(self, operand, dtype)
+
+    def quantize_weights(self, host: Host, operands: Arrays, state: Array, key: Array) -> Arrays:
+        """Both copies of each, for `forward` to use more than once."""
+        codes: Arrays = ()
+        weights = (operands[W], *operands[MORE:]), (operands[W2],)
+        for product, w in zip(self._products, weights, strict=False):
+            whole = replace(product, dx=self.dtype, keep_weight=False)
+            copies, state = whole.quantize_weight(host, w, state, key)
+            codes += *copies.rows, *copies.cols
+        return codes
+
+    def forward(
+        self, host: Host, operands: Arrays, state: Array, key: Array, codes: Arrays = ()
+    ) -> tuple[Array, Arrays, Array]:
+        """The output, what `backward` needs, and the state. `codes` are the quantized weights."""
+        x, w, bias, w2, bias2, gain, shift, *more = operands
+        first, *rest = self._products
+        given = [
+            Copies(codes[i : i + 3], codes[i + 3 : i + 6]) for i in range(0, len(codes), CODES)
+        ]
+        weight, weight2, *_ = *given, None, None
+        source: Arrays = (x,)
+        if self.form.norm:
+            source = x, host.run(Normalize(self.form.norm), x, None, None)[1], gain, shift
+        y, saved, state = first.forward(host, source, (w, *more), bias, state, key, weight)
+        saved += _if(first.reads_input or self._norm_gradient, *source)
+        saved += _if(first.reads_weight, w, *more)
+        for second in rest:
+            h = y
+            y, codes, state = second.forward(host, (h,), (w2,), bias2, state, key, weight2)
+            originals = *_if(second.dx or second.reads_input, h), *_if(second.reads_weight, w2)
+            saved = *codes, *originals, *saved
+        return host.run(_ADD, y, x)[0] if self.form.residual else y, saved, state
+
+    def backward(
+        self,
+        host: Host,
+        g: Array,
+        saved: Arrays,
+        features: tuple[int, ...],
+        state: Array,
+        key: Array,
+        into: Arrays = (None, None),
+    ) -> tuple[Arrays, Array]:
+        """The gradients and the state. `features` and `into` have an entry for each product."""
+        first, *rest = self._products
+        source: Arrays = (g,)
+        dw2 = db2 = dgain = dshift = None
+        for second in rest:
+            codes, (h, w2), saved = saved[:CODES], saved[CODES : CODES + 2], saved[CODES + 2 :]
+            taken, state = second.take_gradient(host, source, state, key)
+            da, dw2, db2 = second.backward(
+                host, taken, (h,), (w2,), codes, features[1], key, into[1]
+            )
+            source = h, da
+            del taken, da
+        taken, state = first.take_gradient(host, source, state, key)
+        del source  # This is where memory peaks.
+        end = CODES + (4 if self.form.norm else 1)
+        codes, x, w = saved[:CODES], saved[CODES:end], saved[end:]
+        dx, dw, db = first.backward(host, taken, x, w, codes, features[0], key, into[0])
+        del taken
+        residual = g if self.form.residual and self.gradients[X] else None
+        if self._norm_gradient:
+            dx, dgain, dshift = host.run(self._norm_gradient, dx, *x[:3], residual)
+        elif residual is not None:
+            dx = host.run(_ADD, dx, residual)[0]
+        return (dx, dw, db, dw2, db2, dgain, dshift), state
+
+
+def _if(needed: object, *arrays: Array) -> Arrays:
+    return arrays if needed else (None,) * len(arrays)
+
+
+@functools.lru_cache(maxsize=256)
+def _with_gradient(layer: Fused, operand: int, dtype: str | None) -> Fused:
+    wanted = layer.gradients
+    return replace(layer, gradients=(*wanted[:operand], dtype, *wanted[operand + 1 :]))

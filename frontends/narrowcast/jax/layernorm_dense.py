@@ -1,0 +1,44 @@
+"""A norm and a linear layer, as one function."""
+
+from typing import Any
+
+from narrowcast.jax import _linear
+from narrowcast.jax._operands import as_floats, check_kernel, check_norm, check_set
+from narrowcast.jax.dense import dense
+from narrowcast.jax.layernorm import layernorm
+from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
+from narrowcast_core.host import Array
+from narrowcast_core.layers.fused import Form
+
+__all__ = ["layernorm_dense"]
+
+
+def layernorm_dense(
+    x: Array,
+    kernel: Array,
+    gamma: Array,
+    beta: Array,
+    bias: Array = None,
+    norm_type: str | None = "layernorm",
+    zero_centered_gamma: bool = False,
+    epsilon: float = 1e-6,
+    *,
+    quantizer_set: QuantizerSet = noop_quantizer_set,
+    sr_rng: Array = None,
+    return_layernorm_output: bool = False,
+) -> Any:
+    """`dense(layernorm(x))`, for `x[..., H]` and `kernel[H, ...]`. Their arguments apply.
+
+    When quantized, the norm's output is never written in high precision, unless
+    `return_layernorm_output` asks for `(result, that output)`.
+    """
+    check_set(quantizer_set)
+    x, kernel, bias, gamma, beta = as_floats(x=x, kernel=kernel, bias=bias, gamma=gamma, beta=beta)
+    check_kernel(x, kernel, bias)
+    if quantizer_set._setting and not return_layernorm_output:
+        form = Form(check_norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon))
+        operands = x, kernel, bias, None, None, gamma, beta
+        return _linear.over_last_axis(form, operands, (quantizer_set,), sr_rng)
+    normed = layernorm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
+    y = dense(normed, kernel, bias, ((-1,), (0,)), quantizer_set=quantizer_set, sr_rng=sr_rng)
+    return (y, normed) if return_layernorm_output else y

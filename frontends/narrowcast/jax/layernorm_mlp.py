@@ -1,0 +1,91 @@
+"""A norm and a two-layer perceptron, as one function."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+
+from narrowcast.jax import _linear
+from narrowcast.jax._operands import as_floats, check_bias, check_kernel, check_norm, check_set
+from narrowcast.jax.activation import activation
+from narrowcast.jax.layernorm import layernorm
+from narrowcast.jax.layernorm_dense import layernorm_dense
+from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
+from narrowcast_core.host import Array
+from narrowcast_core.layers.fused import Form
+from narrowcast_core.numerics import activations
+
+__all__ = ["layernorm_mlp"]
+
+
+def _pair(name: str, value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be a pair, with an entry for each of the two products")
+    return tuple(value)
+
+
+def layernorm_mlp(
+    x: Array,
+    gamma: Array,
+    beta: Array,
+    kernels: Sequence[Array],
+    biases: Sequence[Array] | None,
+    norm_type: str | None,
+    zero_centered_gamma: bool = False,
+    epsilon: float = 1e-6,
+    *,
+    activation_type: Sequence[str] = ("gelu",),
+    activation_params: Mapping[str, float] | None = None,
+    quantizer_sets: Sequence[QuantizerSet] = (noop_quantizer_set, noop_quantizer_set),
+    sr_rng: Array = None,
+    return_layernorm_output: bool = False,
+    add_residual: bool = False,
+) -> Any:
+    """`dense(activation(dense(layernorm(x))))`. The arguments of those functions apply.
+
+    When both products have one recipe, the norm's and the activation's outputs are never written in
+    high precision.
+
+    Args:
+        kernels: `[H, n, F]`, for an activation of `n` branches, and `[F, H]`.
+        biases: `[n, F]` and `[H]`. Either, or the pair, may be None.
+        return_layernorm_output: returns `(result, the norm's output)`.
+        add_residual: adds `x` to the result.
+    """
+    function = activations.from_branches(activation_type, activation_params)
+    (w, w2), sets = _pair("kernels", kernels), _pair("quantizer_sets", quantizer_sets)
+    bias, bias2 = (None, None) if biases is None else _pair("biases", biases)
+    operands = as_floats(
+        x=x, kernel=w, bias=bias, kernel_2=w2, bias_2=bias2, gamma=gamma, beta=beta
+    )
+    x, w, bias, w2, bias2, gamma, beta = operands
+    for quantizer_set in sets:
+        check_set(quantizer_set)
+    if w2.ndim != 2 or w.shape[1:] != (function.branches, w2.shape[0]):
+        raise ValueError(
+            f"for {activation_type!r}, kernels must be [H, {function.branches}, F] and [F, H]; "
+            f"got {w.shape} and {w2.shape}"
+        )
+    check_kernel(x, w, bias)
+    check_bias(bias2, w2.shape[1:])
+    if add_residual and w2.shape[1] != x.shape[-1]:
+        raise ValueError(f"cannot add x, of shape {x.shape}, to rows of {w2.shape[1]} values")
+    norm = norm_type, zero_centered_gamma, epsilon
+    fused = sets[0]._setting is not None and sets[0]._setting == sets[1]._setting
+    if fused and not return_layernorm_output:
+        form = Form(check_norm(x, gamma, beta, *norm), function, bool(add_residual))
+        return _linear.over_last_axis(form, operands, sets, sr_rng)
+
+    normed = layernorm(x, gamma, beta, *norm)
+    if fused:
+        operands = normed, w, bias, w2, bias2, None, None
+        y = _linear.over_last_axis(Form(None, function), operands, sets, sr_rng)
+    else:
+        rngs = (None, None) if sr_rng is None else jax.random.split(sr_rng)
+        h = layernorm_dense(
+            normed, w, None, None, bias, None, quantizer_set=sets[0], sr_rng=rngs[0]
+        )
+        a = activation(h, activation_type, activation_params)
+        y = layernorm_dense(a, w2, None, None, bias2, None, quantizer_set=sets[1], sr_rng=rngs[1])
+    y = x + y if add_residual else y
+    return (y, normed) if return_layernorm_output else y

@@ -1,0 +1,144 @@
+"""The layers as functions of bare tensors, under the recipe that is in force.
+
+`owner` is the module that keeps the layer's delayed state.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch import _linear, _norm
+from narrowcast.torch._autocast import active_key, state_width
+from narrowcast.torch.module._microbatches import Microbatched
+from narrowcast.torch.module._scaled import Scaled
+from narrowcast_core.host import Arrays
+from narrowcast_core.layers.fused import BIAS, MORE, W2, W
+from narrowcast_core.ops.prologue import MAX_OPERANDS
+
+
+class Norm(NamedTuple):
+    kind: str
+    gain: Tensor | None
+    shift: Tensor | None
+    epsilon: float
+    zero_centered: bool = False
+
+
+def check_input(x: Tensor, features: int | None, parameter: Tensor | None) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"the input must be a tensor; got {type(x).__name__}")
+    if x.dim() == 0 or (features is not None and x.shape[-1] != features):
+        raise ValueError(
+            f"the input's last axis must be in_features={features}; got shape {tuple(x.shape)}"
+        )
+    if parameter is not None and x.device != parameter.device:
+        raise ValueError(
+            f"the input is on {x.device} and the weight on {parameter.device}; move one with .to()"
+        )
+
+
+def output_dtype(x: Tensor, *weights: Tensor | None) -> torch.dtype:
+    device = x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device) and x.is_floating_point():
+        return torch.get_autocast_dtype(device)
+    for weight in weights:
+        if weight is not None and weight.dtype != x.dtype:
+            raise TypeError(
+                f"the input is {x.dtype} and the weight {weight.dtype}; "
+                "convert one with .to(), or use torch.autocast"
+            )
+    return x.dtype
+
+
+def joined(parts: Sequence[Tensor] | None) -> Tensor | None:
+    return None if parts is None else parts[0] if len(parts) == 1 else torch.cat(list(parts))
+
+
+def normalize(x: Tensor, norm: Norm) -> Tensor:
+    """Over the last axis. The gain and the shift may have a dtype of their own."""
+    kind, gain, shift, epsilon, zero_centered = norm
+    check_input(x, None if gain is None else gain.shape[0], gain)
+    return _norm.normalize(x, gain, shift, (kind, epsilon, zero_centered), output_dtype(x))  # type: ignore[no-any-return]
+
+
+def dense(
+    owner: Scaled,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor] | None,
+    norm: Norm | None = None,
+    *,
+    keep_input: bool = False,
+    first: bool | None = None,
+) -> Tensor:
+    """`norm(x) @ w.T + bias`, where the parts of the weight, and of the bias, stack by rows."""
+    operands = _operands(x, weights, biases, None, None, norm)
+    return _run(owner, (_settings(norm), None, False, keep_input), operands, first)
+
+
+def mlp(
+    owner: Scaled,
+    x: Tensor,
+    weights1: Sequence[Tensor],
+    biases1: Sequence[Tensor] | None,
+    weight2: Tensor,
+    bias2: Tensor | None,
+    activation: str,
+    norm: Norm | None = None,
+    residual: bool = False,
+    *,
+    activation_params: tuple[tuple[str, float], ...] = (),
+    first: bool | None = None,
+) -> Tensor:
+    """`dense`, the activation, and a second product. With `residual`, plus `x`."""
+    operands = _operands(x, weights1, biases1, weight2, bias2, norm)
+    fused = residual and output_dtype(x) == x.dtype  # Else the sum is promoted, as PyTorch does.
+    y = _run(
+        owner, (_settings(norm), (activation, activation_params), fused, False), operands, first
+    )
+    return x + y if residual and not fused else y
+
+
+def _settings(norm: Norm | None) -> tuple[str, float, bool] | None:
+    return None if norm is None else (norm.kind, norm.epsilon, norm.zero_centered)
+
+
+def _operands(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor] | None,
+    weight2: Tensor | None,
+    bias2: Tensor | None,
+    norm: Norm | None,
+) -> Arrays:
+    """In the core's order. The quantizer reads a few parts of one dtype where they lie."""
+    w, *more = weights
+    check_input(x, w.shape[1], w)
+    if more and (len(weights) > MAX_OPERANDS or any(part.dtype != w.dtype for part in more)):
+        w, more = torch.cat(list(weights)), []
+    gain, shift = (None, None) if norm is None else (norm.gain, norm.shift)
+    return x, w, joined(biases), weight2, bias2, gain, shift, *more
+
+
+def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | None) -> Tensor:
+    x, w, w2, key = operands[0], operands[W], operands[W2], active_key()
+    dtype = output_dtype(x, w, w2)
+    keeper = owner if isinstance(owner, Microbatched) else None
+    accumulations, ticket, cached = None, None, None
+    if keeper is not None:
+        accumulations, ticket, cached = keeper._begin(key, first, w, w2)
+    if key is None and accumulations is None and links[0] is None and w2 is None:
+        whole: Any = joined((w, *operands[MORE:]))
+        return torch.nn.functional.linear(x, whole, operands[BIAS])
+
+    width = state_width(key) if key else 0
+    state = owner._state(width, w.device) if width else None
+    cache = key is not None and first is not None and cached is None
+    y, codes = _linear.layer(
+        key, links, operands, state, dtype, accumulations, ticket, cached, cache
+    )
+    if keeper is not None and key and (used := codes or cached):
+        keeper._keep_weights(key, used)
+    return y  # type: ignore[no-any-return]

@@ -1,0 +1,44 @@
+"""The parameters of a layer with one product."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from narrowcast.torch.module._arguments import check_size, resolve_parts
+from narrowcast.torch.module.base import TransformerEngineBaseModule
+
+
+class Projection(TransformerEngineBaseModule):
+    weight: Tensor
+    bias: Tensor
+
+    def _add_product(
+        self,
+        in_features: int,
+        out_features: int,
+        parameters_split: Sequence[str] | Mapping[str, int] | None,
+        init_method: Callable[[Tensor], Any] | None,
+    ) -> None:
+        self.in_features = check_size("in_features", in_features)
+        self.out_features = check_size("out_features", out_features)
+        parts = resolve_parts(parameters_split, self.out_features)
+        if self.fuse_wgrad_accumulation and len(parts) > 1:
+            raise ValueError(
+                f"fuse_wgrad_accumulation=True needs one weight; "
+                f"drop parameters_split={parameters_split!r}"
+            )
+        self.weight_names = [f"{prefix}weight" for prefix in parts]
+        self.bias_names = [f"{prefix}bias" for prefix in parts]
+        for key, rows in zip(self.weight_names, parts.values(), strict=True):
+            self._add_weight(key, rows, self.in_features, init_method)
+        for key, rows in zip(self.bias_names, parts.values(), strict=True):
+            self._add_bias(key, rows)
+
+    def _parts(self) -> tuple[list[Tensor], list[Tensor] | None]:
+        """Of the weight and of the bias."""
+        weights = [getattr(self, name) for name in self.weight_names]
+        return weights, [getattr(self, name) for name in self.bias_names] if self.use_bias else None
+
+    def extra_repr(self) -> str:
+        return self._describe(f"in_features={self.in_features}, out_features={self.out_features}")

@@ -1,0 +1,118 @@
+"""A norm and a two-layer perceptron, fused."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+
+from narrowcast.torch import _functional
+from narrowcast.torch.module._arguments import (
+    check_compatibility,
+    check_size,
+    resolve_device,
+    resolve_dtype,
+)
+from narrowcast.torch.module._normed import Normed
+from narrowcast_core.numerics import activations
+
+__all__ = ["LayerNormMLP"]
+
+
+class LayerNormMLP(Normed):
+    """`fc2(activation(fc1(norm(x))))`, with no residual.
+
+    When quantized, neither the norm's output nor the activation's is written in high precision.
+
+    Args:
+        activation: gelu (the tanh form), qgelu, relu, srelu or silu; or a gated one: geglu, qgeglu,
+            reglu, sreglu, swiglu, glu or clamped_swiglu. A gated `fc1_weight` has twice the rows:
+            the first half goes through the activation, and the second multiplies it.
+        activation_params: for clamped_swiglu, any of `limit`, `alpha` and `glu_linear_offset`.
+        init_method, output_layer_init_method: fill `fc1_weight` and `fc2_weight`.
+        return_bias: returns `fc2_bias`, unadded.
+        checkpoint: holds only the input for backward, and runs the layer again there.
+
+    The other arguments are those of `LayerNormLinear`.
+    """
+
+    fc1_weight: Tensor
+    fc1_bias: Tensor
+    fc2_weight: Tensor
+    fc2_bias: Tensor
+
+    def __init__(
+        self,
+        hidden_size: int,
+        ffn_hidden_size: int,
+        eps: float = 1e-5,
+        *,
+        bias: bool = True,
+        normalization: str = "LayerNorm",
+        activation: str = "gelu",
+        activation_params: Mapping[str, float] | None = None,
+        init_method: Callable[[Tensor], Any] | None = None,
+        output_layer_init_method: Callable[[Tensor], Any] | None = None,
+        return_bias: bool = False,
+        return_layernorm_output: bool = False,
+        zero_centered_gamma: bool = False,
+        params_dtype: torch.dtype | None = None,
+        device: torch.device | str | int | None = None,
+        fuse_wgrad_accumulation: bool = False,
+        checkpoint: bool = False,
+        name: str | None = None,
+        **compatibility: Any,
+    ) -> None:
+        check_compatibility("LayerNormMLP", compatibility)
+        where = resolve_device(device), resolve_dtype(params_dtype)
+        super().__init__(*where, 2, bias, return_bias, fuse_wgrad_accumulation, name)
+        self.hidden_size = outer = check_size("hidden_size", hidden_size)
+        self.ffn_hidden_size = inner = check_size("ffn_hidden_size", ffn_hidden_size)
+        wide = inner * activations.from_name(activation, activation_params).branches
+        self.activation, self.checkpoint = activation, bool(checkpoint)
+        self._activation_params = tuple(sorted((activation_params or {}).items()))
+        self._add_norm(outer, eps, normalization, zero_centered_gamma, return_layernorm_output)
+        self._add_weight("fc1_weight", wide, outer, init_method)
+        self._add_bias("fc1_bias", wide)
+        self._add_weight("fc2_weight", outer, inner, output_layer_init_method)
+        self._add_bias("fc2_bias", outer)
+        self._finish_building()
+
+    def extra_repr(self) -> str:
+        sizes = f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}"
+        return self._describe(f"{sizes}, activation={self.activation!r}")
+
+    def _mlp(
+        self, x: Tensor, norm: _functional.Norm | None, first: bool | None, residual: bool
+    ) -> Tensor:
+        """With `residual`, the second bias is added even if it is also returned."""
+
+        def run(x: Tensor) -> Tensor:
+            adds = self.use_bias and (residual or not self.return_bias)
+            return _functional.mlp(
+                self,
+                x,
+                [self.fc1_weight],
+                [self.fc1_bias] if self.use_bias else None,
+                self.fc2_weight,
+                self.fc2_bias if adds else None,
+                self.activation,
+                norm,
+                residual,
+                activation_params=self._activation_params,
+                first=first,
+            )
+
+        if self.checkpoint and torch.is_grad_enabled():
+            return torch.utils.checkpoint.checkpoint(run, x, use_reentrant=False)  # type: ignore[no-any-return]
+        return run(x)
+
+    def _with_residual(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Tensor:
+        """`inp + self(inp)`, whose backward adds the two gradients in the norm's kernel."""
+        return self._mlp(inp, self._norm(), is_first_microbatch, True)
+
+    def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
+        x, norm, normed = self._start(inp)
+        out = self._mlp(x, norm, is_first_microbatch, False)
+        return self._results(out, self.fc2_bias if self.use_bias else None, normed)
