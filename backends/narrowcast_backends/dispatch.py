@@ -155,14 +155,14 @@ class Dispatcher:
             try:
                 return self.backend.route(op, specs, device.ordinal, self.tuned)
             except DeclinedError as reason:
-                self._warn(type(op).__name__, f"the {self.name} backend declined it: {reason}")
+                self.warn(type(op).__name__, f"the {self.name} backend declined it: {reason}")
             except Exception as error:
-                self._warn(type(op).__name__, f"the {self.name} backend failed: {error!r}")
+                self.warn(type(op).__name__, f"the {self.name} backend failed: {error!r}")
         elif device.kind == "gpu" and self.requested != "reference":
-            self._warn("Everything", self.obstacle(device))
+            self.warn("Everything", self.obstacle(device))
         return reference.route(op)
 
-    def _warn(self, what: str, reason: str) -> None:
+    def warn(self, what: str, reason: str) -> None:
         if (what, reason) not in self._warned:
             message = f"{what} runs on narrowcast's slow reference backend: {reason}"
             warnings.warn(message, FallbackWarning, stacklevel=2)

@@ -6,6 +6,7 @@ require("jax", "jax", "flax")
 
 from narrowcast.jax import (
     activation,
+    attention,
     dense,
     flax,
     layernorm,
@@ -25,6 +26,7 @@ __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "MeshResource",
     "activation",
+    "attention",
     "autocast",
     "dense",
     "flax",

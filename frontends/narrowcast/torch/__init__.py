@@ -5,7 +5,7 @@ from narrowcast._extras import require
 require("torch", "torch")
 
 from narrowcast.torch import attention, fp8, module, quantization
-from narrowcast.torch.attention import RotaryPositionEmbedding
+from narrowcast.torch.attention import DotProductAttention, InferenceParams, RotaryPositionEmbedding
 from narrowcast.torch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from narrowcast.torch.quantization import (
     autocast,
@@ -20,6 +20,8 @@ from narrowcast.torch.quantization import (
 )
 
 __all__ = [
+    "DotProductAttention",
+    "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

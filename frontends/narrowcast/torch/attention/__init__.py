@@ -1,5 +1,14 @@
 """Attention."""
 
+from narrowcast.torch.attention.dot_product_attention import DotProductAttention
+from narrowcast.torch.attention.inference import CacheFullError, InferenceParams
 from narrowcast.torch.attention.rope import RotaryPositionEmbedding
+from narrowcast_backends.attention import last_choice
 
-__all__ = ["RotaryPositionEmbedding"]
+__all__ = [
+    "CacheFullError",
+    "DotProductAttention",
+    "InferenceParams",
+    "RotaryPositionEmbedding",
+    "last_choice",
+]
