@@ -5,6 +5,7 @@ from narrowcast._extras import require
 require("torch", "torch")
 
 from narrowcast.torch import attention, fp8, module, quantization
+from narrowcast.torch._convert import convert
 from narrowcast.torch.attention import DotProductAttention, InferenceParams, RotaryPositionEmbedding
 from narrowcast.torch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from narrowcast.torch.quantization import (
@@ -30,6 +31,7 @@ __all__ = [
     "RotaryPositionEmbedding",
     "attention",
     "autocast",
+    "convert",
     "fp8",
     "fp8_autocast",
     "get_default_recipe",

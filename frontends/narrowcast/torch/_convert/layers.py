@@ -1,0 +1,119 @@
+"""Converts a layer by changing its class, so that whatever refers to it or hangs on it holds."""
+
+import functools
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.utils import parametrize
+
+from narrowcast.torch import _functional
+from narrowcast.torch._autocast import active_key
+from narrowcast.torch._convert.binding import Binding, call_bound
+from narrowcast.torch.module._scaled import Scaled
+from narrowcast_core.numerics.delayed import FITTED
+
+
+class Converted(Scaled):
+    """A mixin, put in front of the stock class in a subclass of the same name."""
+
+    products: ClassVar[int] = 1
+    _stock: ClassVar[type[Module]]
+    _narrowcast_binding: Binding
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        """The scales are saved if the bound recipe has them, or an `autocast` has moved them."""
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        state = self._scaling
+        if not self._narrowcast_binding.width and (state.is_meta or not state[:, FITTED].any()):
+            del destination[f"{prefix}_extra_state"]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Pickle cannot find the class by its name."""
+        reduced = super().__reduce_ex__(max(protocol, 2))
+        if "_stock" not in vars(type(self)):
+            return reduced
+        return _blank, type(self).__bases__, *reduced[2:]
+
+
+class ConvertedLinear(Converted):
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        return call_bound(self, self._product, input)
+
+    def _matrix(self) -> Tensor:
+        return self.weight
+
+    def _product(self, x: Tensor) -> Tensor:
+        if active_key() is None:
+            return self._stock.forward(self, x)  # type: ignore[no-any-return]
+        bias = self.bias
+        return _functional.dense(self, x, [self._matrix()], None if bias is None else [bias])
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, recipe={type(self._narrowcast_binding.recipe).__name__}"
+
+
+class ConvertedConv1D(ConvertedLinear):
+    """Hugging Face's name for a linear layer whose weight is `[in, out]`, as in GPT-2."""
+
+    def _matrix(self) -> Tensor:
+        return self.weight.T
+
+
+@functools.cache
+def _subclass(mixin: type[Converted], stock: type[Module]) -> type[Converted]:
+    """Libraries pick layers to wrap, shard or initialise by their class's name, so it is kept."""
+    return type(stock.__name__, (mixin, stock), {"_stock": stock, "__module__": __name__})
+
+
+def _blank(mixin: type[Converted], stock: type[Module]) -> Converted:
+    return object.__new__(_subclass(mixin, stock))
+
+
+def stock_class(module: Module) -> type[Module]:
+    """The class that it would have without us and without parametrizations."""
+    own: type[Module] = parametrize.type_before_parametrizations(module)
+    return vars(own).get("_stock", own)  # type: ignore[no-any-return]
+
+
+def class_for(module: Module, mixin: type[Converted] | None) -> type[Module]:
+    """Its class with `mixin`, or with none."""
+    if mixin and isinstance(module, mixin):
+        return type(module)
+    base = _subclass(mixin, stock_class(module)) if mixin else stock_class(module)
+    if not mixin and issubclass(base, Converted):
+        raise ValueError(
+            f"skip cannot undo the conversion of a {base.__name__}, whose class was changed "
+            "afterwards; give skip to the first convert"
+        )
+    if parametrize.is_parametrized(module):  # Removing them drops the topmost class.
+        return type(type(module).__name__, (base,), dict(vars(type(module))))
+    return base
+
+
+def has_own_forward(module: Module) -> bool:
+    """Whether the instance's `forward` hides its class's. Accelerate's wrapper calls the latter."""
+    own = vars(module).get("_old_forward" if "_hf_hook" in vars(module) else "forward")
+    return own is not None and getattr(own, "__func__", None) is not type(module).forward
+
+
+def change_class(module: Module, new: type[Module]) -> None:
+    """Accelerate keeps the bound `forward`, and leaves it on the instance when it unwraps."""
+    held = [
+        name
+        for name in ("forward", "_old_forward")
+        if getattr(vars(module).get(name), "__func__", None) is type(module).forward
+    ]
+    module.__class__ = new
+    for name in held:
+        vars(module)[name] = new.forward.__get__(module)
+
+
+def device_of(module: Module) -> torch.device:
+    return next(module.parameters()).device

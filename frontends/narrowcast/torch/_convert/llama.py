@@ -1,0 +1,134 @@
+"""Fuses the second norm and the gated MLP of Hugging Face's Llama-family decoder layers."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.nn.modules import module as torch_module
+
+from narrowcast.torch import _functional
+from narrowcast.torch._autocast import active_key
+from narrowcast.torch._convert.binding import HOOK, call_bound
+from narrowcast.torch._convert.layers import Converted, ConvertedLinear, stock_class
+
+_FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2", "Qwen3"
+_GATED = {
+    "SiLU": "swiglu",
+    "SiLUActivation": "swiglu",
+    "GELUTanh": "geglu",
+    "NewGELUActivation": "geglu",
+    "ReLU": "reglu",
+}
+_PROJECTIONS = "gate_proj", "up_proj", "down_proj"
+
+
+@functools.lru_cache(maxsize=64)
+def _belongs_to(forward: Any, part: str) -> bool:
+    """A class is known by its `forward`, which a subclass may keep and a patch may replace."""
+    family = getattr(forward, "__qualname__", "").removesuffix(f"{part}.forward")
+    home = "transformers.models.{0}.modeling_{0}".format(family.lower())
+    return family in _FAMILIES and forward.__module__ == home
+
+
+@torch.compiler.assume_constant_result
+def _is_stock(kind: type[Module], part: str) -> bool:
+    return _belongs_to(kind.forward, part) and not hasattr(kind.forward, "__wrapped__")
+
+
+def is_decoder(module: Module) -> bool:
+    if isinstance(module, FusedDecoder):
+        return True
+    return _belongs_to(stock_class(module).forward, "DecoderLayer")
+
+
+def _is_observed(module: Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    forward_hooks = len(module._forward_pre_hooks) + len(module._forward_hooks)
+    return (
+        forward_hooks > 2 * (HOOK in module._forward_hooks)
+        or len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
+        or "forward" in module.__dict__
+    )
+
+
+def _has_global_hooks() -> bool:
+    return bool(
+        torch_module._global_forward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_backward_pre_hooks
+        or torch_module._global_backward_hooks
+    )
+
+
+def obstacle(decoder: Any) -> str | None:
+    """What fusing would bypass. It is asked at each call, since the model may have changed."""
+    if not isinstance(decoder, FusedDecoder):
+        return "its MLP is not converted"
+    mlp, norm = decoder.mlp, decoder.post_attention_layernorm
+    if not _is_stock(type(norm), "RMSNorm") or not _is_stock(type(mlp), "MLP"):
+        return "the norm or the MLP is not the stock one"
+    if type(mlp.act_fn).__name__ not in _GATED:
+        return f"{type(mlp.act_fn).__name__} has no fused form"
+    for name in _PROJECTIONS:
+        layer = getattr(mlp, name)
+        if not isinstance(layer, ConvertedLinear):
+            return f"{name} is wrapped or not converted"
+        if layer._narrowcast_binding.name != decoder._narrowcast_binding.name:
+            return f"{name} has another recipe"
+    if (mlp.gate_proj.bias is None) != (mlp.up_proj.bias is None):
+        return "only one of gate_proj and up_proj has a bias"
+    for part in norm, mlp, mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj:
+        if _is_observed(part):
+            return "a part has hooks or its own forward"
+    return "there are global module hooks" if _has_global_hooks() else None
+
+
+class _Fusing:
+    """Stands for a decoder layer in the stock `forward`, whose arguments vary between releases.
+
+    The norm passes its input through, and the MLP does the work of both.
+    """
+
+    forward = None  # Only the wrapper that is this class's `forward` would checkpoint: none is.
+
+    def __init__(self, layer: "FusedDecoder") -> None:
+        self._layer = layer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._layer, name)
+
+    def post_attention_layernorm(self, x: Tensor) -> Tensor:
+        return x
+
+    def mlp(self, x: Tensor) -> Tensor:
+        return call_bound(self._layer, self._layer._norm_and_mlp, x)
+
+
+class FusedDecoder(Converted):
+    """It holds the delayed scales of the fused MLP. The unfused layers keep their own."""
+
+    products = 2
+    mlp: Any
+    post_attention_layernorm: Any
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        layer: Any = self if obstacle(self) else _Fusing(self)
+        return self._stock.forward(layer, *args, **kwargs)
+
+    def _norm_and_mlp(self, x: Tensor) -> Tensor:
+        mlp, norm = self.mlp, self.post_attention_layernorm
+        if active_key() is None:
+            return mlp(norm(x))  # type: ignore[no-any-return]
+        gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
+        return _functional.mlp(
+            self,
+            x,
+            [gate.weight, up.weight],
+            None if gate.bias is None else [gate.bias, up.bias],
+            down.weight,
+            down.bias,
+            _GATED[type(mlp.act_fn).__name__],
+            _functional.Norm("rmsnorm", norm.weight, None, norm.variance_epsilon),
+        )

@@ -1,0 +1,172 @@
+"""Which of a model's linear layers to convert, and why the others are left."""
+
+import difflib
+import inspect
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from fnmatch import fnmatchcase
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn import Module
+from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
+
+from narrowcast.torch._convert.layers import (
+    Converted,
+    ConvertedConv1D,
+    ConvertedLinear,
+    has_own_forward,
+    stock_class,
+)
+from narrowcast.torch.module._scaled import Scaled
+
+Rule: TypeAlias = str | re.Pattern[str] | Callable[[str], Any] | Callable[[str, Module], Any]
+Skip: TypeAlias = Rule | Iterable[Rule] | None
+Names: TypeAlias = dict[Module, list[str]]
+"""Each module's names; a shared one has several."""
+
+
+def names_in(model: Module) -> Names:
+    names = defaultdict(list)
+    for name, module in model.named_modules(remove_duplicate=False):
+        names[module].append(name)
+    return dict(names)
+
+
+def _loaded(module: str, name: str) -> tuple[type[Any], ...]:
+    """A class, for `isinstance`. If its library is not imported, no model holds one."""
+    found = getattr(sys.modules.get(module), name, None)
+    return (found,) if found else ()
+
+
+def _conv1d() -> tuple[type[Any], ...]:
+    return _loaded("transformers.pytorch_utils", "Conv1D")
+
+
+def is_native(module: Module) -> bool:
+    return isinstance(module, Scaled) and not isinstance(module, Converted)
+
+
+def is_linear(module: Module) -> bool:
+    return isinstance(module, (nn.Linear, *_conv1d())) or is_native(module)
+
+
+def mixin_for(layer: Module) -> type[ConvertedLinear]:
+    return ConvertedLinear if isinstance(layer, nn.Linear) else ConvertedConv1D
+
+
+def _by_pattern(pattern: str | re.Pattern[str], names: Names) -> set[Module]:
+    """A glob is tried from the model's root and, if that finds nothing, from any dot."""
+    if isinstance(pattern, re.Pattern):
+        tests: list[Callable[[str], Any]] = [pattern.search]
+    else:
+        tests = [
+            lambda name: fnmatchcase(f"{name}.", f"{pattern}.*"),
+            lambda name: fnmatchcase(f"{name}.", f"*.{pattern}.*"),
+        ]
+    for test in tests:
+        if found := {module for module in names if any(map(test, names[module]))}:
+            return found
+    known = {part for own in names.values() for name in own for part in (name, *name.split("."))}
+    near = difflib.get_close_matches(getattr(pattern, "pattern", str(pattern)), known, 1)
+    raise ValueError(
+        f"skip={pattern!r} matches no module; "
+        + (f"did you mean {near[0]!r}?" if near else "see model.named_modules() for the names")
+    )
+
+
+def _by_predicate(predicate: Callable[..., Any], names: Names) -> set[Module]:
+    def takes(count: int) -> bool:
+        try:
+            inspect.signature(predicate).bind(*[None] * count)
+        except TypeError:
+            return False
+        except ValueError:  # A builtin with no signature, such as a set's `__contains__`.
+            return count == 1
+        return True
+
+    method = inspect.isbuiltin(predicate)  # Such as `re.Pattern.match`, with its optional `pos`.
+    if not (count := next((count for count in (2, 1)[method:] if takes(count)), 0)):
+        raise TypeError(f"a skip predicate takes (name) or (name, layer); got {predicate!r}")
+    return {
+        layer
+        for layer in filter(is_linear, names)
+        if any(predicate(*(name, layer)[:count]) for name in names[layer])
+    }
+
+
+def _skipped(skip: Skip, names: Names) -> set[Module]:
+    several = isinstance(skip, Iterable) and not isinstance(skip, str | bytes | Module)
+    rules: Any = () if skip is None else skip if several else [skip]
+    found: set[Module] = set()
+    for rule in rules:
+        if isinstance(rule, str | re.Pattern):
+            found |= _by_pattern(rule, names)
+        elif callable(rule) and not isinstance(rule, Module | type):
+            found |= _by_predicate(rule, names)
+        else:
+            raise TypeError(
+                "skip takes name patterns, such as 'layers.0.*', or a predicate of (name, layer); "
+                f"got {rule!r}"
+            )
+    return found
+
+
+def _heads(model: Any) -> Iterator[Module]:
+    """Of a Hugging Face model: its output embedding, and the layers that sit on its base model."""
+    if (embedding := model.get_output_embeddings()) is not None:
+        yield embedding
+    base, pretrained = model.base_model, _loaded("transformers.modeling_utils", "PreTrainedModel")
+    if base is not model:
+        for child in model.children():
+            if not any(part is base or isinstance(part, pretrained) for part in child.modules()):
+                yield child
+
+
+def _spared_by(parent: Any) -> Iterator[tuple[Module, str]]:
+    """The parts of `parent` whose linear layers are to be left, with the reason."""
+    if isinstance(parent, nn.MultiheadAttention):
+        yield parent.out_proj, "nn.MultiheadAttention reads its weight without calling it"
+    elif isinstance(parent, ParametrizationList):
+        yield parent, "part of a parametrization"
+    elif isinstance(parent, _loaded("transformers.modeling_utils", "PreTrainedModel")):
+        for head in _heads(parent):
+            yield head, "the model's output head"
+    elif isinstance(parent, _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")):
+        for name, child in parent.named_children():
+            if name in parent.adapter_layer_names:
+                yield child, "an adapter, too narrow to gain"
+
+
+def _obstacle(layer: Module) -> str | None:
+    """Why converting this layer would change what it means."""
+    if isinstance(layer, Scaled):
+        return None
+    stock = stock_class(layer)
+    if all(stock.forward is not known.forward for known in (nn.Linear, *_conv1d())):
+        return f"{stock.__name__} has its own forward"
+    if has_own_forward(layer):
+        return "its forward has been replaced"
+    if stock.get_extra_state is not Module.get_extra_state:
+        return f"{stock.__name__} has its own extra state"
+    # Computing a parametrized weight may change the layer, as a spectral norm's does.
+    weight: Any = next(layer.parameters(), None) if is_parametrized(layer) else layer.weight
+    if nn.parameter.is_lazy(weight):
+        return "it is lazy; run the model once first"
+    if type(weight) not in (Tensor, nn.Parameter) or next(layer.parameters(), None) is None:
+        return f"its weight is a {type(weight).__name__}; convert before sharding or quantizing"
+    if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+        return f"its weight is {weight.dtype}"
+    return None if weight.numel() else "its weight is empty"
+
+
+def choose(names: Names, skip: Skip) -> dict[Module, str | None]:
+    """For each linear layer, why it is left, or None to convert it."""
+    spared = dict.fromkeys(_skipped(skip, names), "matched by skip")
+    for parent in names:
+        for part, reason in _spared_by(parent):
+            spared = dict.fromkeys(part.modules(), reason) | spared
+    return {layer: spared.get(layer) or _obstacle(layer) for layer in filter(is_linear, names)}
