@@ -24,16 +24,22 @@ class Model(nn.Module):
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        width, heads = self.size.width, self.size.heads
-        linear = functools.partial(te.flax.DenseGeneral, use_bias=False, kernel_init=_init)
-        norm = functools.partial(nn.LayerNorm, dtype=self.dtype)
+        width = self.size.width
         x = nn.Embed(VOCABULARY, width, embedding_init=_init)(tokens)
-        x += self.param("positions", _init, (self.size.context, width))
+        x = (x + self.param("positions", _init, (self.size.context, width))).astype(self.dtype)
         for _ in range(self.size.layers):
-            q, k, v = jnp.unstack(linear((3, heads, width // heads))(norm()(x)), axis=2)
-            x += linear(width, axis=(-2, -1))(jax.nn.dot_product_attention(q, k, v, is_causal=True))
-            x += linear(width)(nn.gelu(linear(4 * width)(norm()(x))))
-        return nn.Dense(VOCABULARY, use_bias=False, kernel_init=_init, dtype=self.dtype)(norm()(x))
+            x = te.flax.TransformerLayer(
+                width,
+                4 * width,
+                self.size.heads,
+                mha_kernel_init=_init,
+                mlp_kernel_init=_init,
+                enable_relative_embedding=False,
+                scale_attn_logits=True,
+                scaled_query_init=False,
+            )(x, deterministic=True)
+        head = nn.Dense(VOCABULARY, use_bias=False, kernel_init=_init, dtype=self.dtype)
+        return head(te.flax.LayerNorm()(x))
 
 
 def train(

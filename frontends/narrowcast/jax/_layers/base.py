@@ -82,8 +82,18 @@ class Layer:
         """The next key of the stream "sr_rng"; None without one."""
 
     @abc.abstractmethod
+    def _random_key(self, stream: str) -> Array:
+        """The next key of `_dropout_stream`."""
+
+    def _is_deterministic(self, deterministic: bool | None) -> bool:
+        return bool(deterministic)
+
     def _dropout_key(self, deterministic: bool | None) -> Array:
-        """The next key of `_dropout_stream`; None if nothing is to be dropped."""
+        """None if nothing is to be dropped."""
+        stream = self._dropout_stream()
+        if stream is None or self._is_deterministic(deterministic):
+            return None
+        return self._random_key(stream)
 
     def _quantizers(self, suffix: str = "") -> QuantizerSet:
         setting, state = self._setting(), None

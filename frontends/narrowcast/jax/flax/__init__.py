@@ -1,5 +1,34 @@
-"""Flax Linen modules, with the interface of `transformer_engine.jax.flax`."""
+"""Flax Linen modules, with the interface of `transformer_engine.jax.flax`.
 
-from narrowcast.jax.flax.module import DenseGeneral, make_dot_general_cls, make_einsum_cls
+`dtype` is the parameters'; a result takes its input's. Products are quantized inside `autocast`.
+"""
 
-__all__ = ["DenseGeneral", "make_dot_general_cls", "make_einsum_cls"]
+from narrowcast.jax.flax.module import (
+    DenseGeneral,
+    LayerNorm,
+    LayerNormDenseGeneral,
+    LayerNormMLP,
+    make_dot_general_cls,
+    make_einsum_cls,
+)
+from narrowcast.jax.flax.transformer import (
+    DotProductAttention,
+    MultiHeadAttention,
+    RelativePositionBiases,
+    TransformerLayer,
+    TransformerLayerType,
+)
+
+__all__ = [
+    "DenseGeneral",
+    "DotProductAttention",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "MultiHeadAttention",
+    "RelativePositionBiases",
+    "TransformerLayer",
+    "TransformerLayerType",
+    "make_dot_general_cls",
+    "make_einsum_cls",
+]

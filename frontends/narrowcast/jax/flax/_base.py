@@ -64,6 +64,5 @@ class Module(nn.Module, Layer):
         return self.make_rng("sr_rng") if self.has_rng("sr_rng") else None
 
     @nn.nowrap
-    def _dropout_key(self, deterministic: bool | None) -> Array:
-        stream = self._dropout_stream()
-        return None if deterministic or stream is None else self.make_rng(stream)
+    def _random_key(self, stream: str) -> Array:
+        return self.make_rng(stream)

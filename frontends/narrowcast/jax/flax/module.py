@@ -4,14 +4,33 @@ from typing import Any
 
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 
-from narrowcast.jax._layers import dense, products
+from narrowcast.jax._layers import dense, mlp, norm, products
 from narrowcast.jax.flax._base import Module
 from narrowcast_core.plan import Recipe
 
-__all__ = ["DenseGeneral", "make_dot_general_cls", "make_einsum_cls"]
+__all__ = [
+    "DenseGeneral",
+    "LayerNorm",
+    "LayerNormDenseGeneral",
+    "LayerNormMLP",
+    "make_dot_general_cls",
+    "make_einsum_cls",
+]
 
 
 class DenseGeneral(Module, dense.DenseGeneral):
+    pass
+
+
+class LayerNorm(Module, norm.LayerNorm):
+    pass
+
+
+class LayerNormDenseGeneral(Module, norm.LayerNormDenseGeneral):
+    pass
+
+
+class LayerNormMLP(Module, mlp.LayerNormMLP):
     pass
 
 

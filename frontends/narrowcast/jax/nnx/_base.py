@@ -1,5 +1,6 @@
 """Gives a layer's definition the variables and the RNG streams of NNX."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,11 +35,22 @@ class Module(nnx.Module, Layer):
 
     dtype: Any
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        definition = cls.__bases__[-1]
+        if issubclass(definition, Layer) and not issubclass(definition, nnx.Module):
+            texts = filter(None, (definition.__doc__, cls.__doc__))
+            cls.__doc__ = "\n\n".join(map(inspect.cleandoc, texts))
+        super().__init_subclass__(**options)
+
+    @classmethod
+    def _with_widths(cls, widths: tuple[Any, ...], **options: Any) -> "Module":
+        return cls(*widths, **options)
+
     def _build(
         self,
         widths: tuple[Any, ...],
-        rngs: nnx.Rngs | None,
         *arguments: Any,
+        rngs: nnx.Rngs | None = None,
         dtype: Any = None,
         param_dtype: Any = jnp.float32,
         **options: Any,
@@ -54,8 +66,8 @@ class Module(nnx.Module, Layer):
             rngs = nnx.Rngs()
         for name, part in parts.items():
             if isinstance(part, Child):
-                held = part.module(Module)(
-                    *part.widths, **part.options, dtype=dtype, param_dtype=param_dtype, rngs=rngs
+                held = part.module(Module)._with_widths(
+                    part.widths, **part.options, dtype=dtype, param_dtype=param_dtype, rngs=rngs
                 )
             else:
                 held = _parameter(part, param_dtype, rngs)
@@ -118,6 +130,8 @@ class Module(nnx.Module, Layer):
     def _rounding_key(self) -> Array:
         return self.sr_rngs() if hasattr(self, "sr_rngs") else None
 
-    def _dropout_key(self, deterministic: bool | None) -> Array:
-        deterministic = self.deterministic if deterministic is None else deterministic
-        return None if deterministic or not self._dropout_stream() else self.dropout_rngs()
+    def _random_key(self, stream: str) -> Array:
+        return self.dropout_rngs()
+
+    def _is_deterministic(self, deterministic: bool | None) -> bool:
+        return self.deterministic if deterministic is None else deterministic

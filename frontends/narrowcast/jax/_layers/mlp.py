@@ -1,0 +1,184 @@
+"""The norm and the two linear layers of a transformer's MLP."""
+
+import functools
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.nn import initializers
+
+from narrowcast.jax._layers.base import (
+    Axes,
+    Initializer,
+    Parameter,
+    Parts,
+    check_size,
+    kernel,
+    side_by_side,
+)
+from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT, refuse_low_rank
+from narrowcast.jax._layers.dropout import dropout
+from narrowcast.jax._layers.norm import Normed, check_norm_type, with_norm
+from narrowcast.jax.activation import activation
+from narrowcast.jax.dense import dense
+from narrowcast.jax.layernorm_dense import layernorm_dense
+from narrowcast.jax.layernorm_mlp import layernorm_mlp
+from narrowcast_core.attention.call import check_dropout
+from narrowcast_core.checks import check_defaults
+from narrowcast_core.host import Array
+from narrowcast_core.numerics.activations import CURVES, from_branches
+
+Activations = Sequence[str | Callable[[Array], Array]]
+
+
+def _function(branch: Any) -> Callable[[Array], Array]:
+    if isinstance(branch, str) and branch in CURVES:
+        return lambda x: activation(x[..., None, :], (branch,))
+    function = getattr(jax.nn, branch, None) if isinstance(branch, str) else branch
+    if not callable(function):
+        raise ValueError(
+            f"each activation must be one of {', '.join(map(repr, CURVES))}, a name in jax.nn, or "
+            f"a function; got {branch!r}"
+        )
+    return function  # type: ignore[no-any-return]
+
+
+@dataclass(eq=False, repr=False)
+class _IntermediateDim:
+    intermediate_dim: int = 2048
+
+
+@dataclass(eq=False, repr=False)
+class LayerNormMLP(Normed, _IntermediateDim):
+    """A norm and a two-layer perceptron, fused. It gives the result, and the norm's or None.
+
+    Its parameters are the norm's, `wi_kernel` `[H, n, F]` and `wi_bias` `[n, F]` for n activations,
+    and `wo_kernel` `[F, H]` and `wo_bias`.
+
+    Attributes:
+        enable_layernorm: False leaves the norm out.
+        return_layernorm_output: gives the norm's result too, which must then be written to memory.
+        activations: the branches, which are multiplied. SwiGLU is `("silu", "linear")`, in either
+            order, with slice 0 as the gate. Any name in `jax.nn` or function works too, unfused.
+        activation_params: `limit`, `alpha` and `glu_linear_offset`, for the clamped activations.
+        intermediate_dropout_rate: after the activation, which is then not fused.
+        intermediate_hidden_dropout_dims: the axes along which the dropout mask is shared.
+        layernorm_input_axes: logical names, applied to the input as a sharding constraint.
+        dot_1_input_axes, dot_2_input_axes, transpose_batch_sequence: hints.
+        ffn2_ckpt_name: the result's name, for a checkpoint policy.
+    """
+
+    kernel_init: Initializer | None = None
+    kernel_axes_1: Axes = ("embed", "act", "mlp")
+    kernel_axes_2: Axes = ("mlp", "embed")
+    use_bias: bool = False
+    bias_init: Initializer = initializers.zeros
+    bias_axes_1: Axes = ("act", "mlp")
+    bias_axes_2: Axes = ("embed",)
+    return_layernorm_output: bool = False
+    activations: Activations = ("gelu",)
+    activation_params: Mapping[str, float] | None = None
+    intermediate_dropout_rng_name: str = "dropout"
+    intermediate_dropout_rate: float = 0.0
+    intermediate_hidden_dropout_dims: Sequence[int] = ()
+    enable_low_rank_adaptation: bool = False
+    low_rank_adaptation_dim: int = 32
+    low_rank_adaptation_alpha: float | None = None
+    axis: int | Sequence[int] = -1
+    dtype: Any = jnp.float32
+    layernorm_input_axes: Axes | None = None
+    dot_1_input_axes: Axes | None = None
+    dot_2_input_axes: Axes | None = None
+    ffn1_ckpt_name: str = "ffn1"
+    ffn2_ckpt_name: str = "ffn2"
+    transpose_batch_sequence: bool = False
+
+    _products = "_0", "_1"
+
+    def __post_init__(self) -> None:
+        refuse_low_rank(self)
+        check_defaults("LayerNormMLP", ffn1_ckpt_name=(self.ffn1_ckpt_name, "ffn1"))
+        check_size("intermediate_dim", self.intermediate_dim)
+        check_norm_type(self.layernorm_type)
+        check_dropout("intermediate_dropout_rate", self.intermediate_dropout_rate)
+        if not isinstance(self.activations, tuple | list) or not self.activations:
+            raise ValueError(
+                f"activations must be a tuple, such as ('silu', 'linear'); got {self.activations!r}"
+            )
+        branches = self._branches()
+        if self._fusible():
+            from_branches(branches, self.activation_params)
+        else:
+            check_defaults(f"{branches}", activation_params=(self.activation_params or None, None))
+            for branch in branches:
+                _function(branch)
+
+    def _branches(self) -> tuple[Any, ...]:
+        given = tuple(x.lower() if isinstance(x, str) else x for x in self.activations)
+        return given[::-1] if given[0] == "linear" else given
+
+    def _fusible(self) -> bool:
+        branches = self._branches()
+        return len(branches) <= 2 and all(isinstance(x, str) and x in CURVES for x in branches)
+
+    def _dropout_stream(self) -> str | None:
+        return self.intermediate_dropout_rng_name if self.intermediate_dropout_rate else None
+
+    def _parts(self, width: int) -> Parts:
+        n, inner = len(self.activations), self.intermediate_dim
+        each = self.kernel_init or DEFAULT_KERNEL_INIT
+        parts = self._norm_parts(width) | {
+            "wi_kernel": kernel(
+                (width,), (n, inner), side_by_side(*[each] * n), self.kernel_axes_1
+            ),
+            "wo_kernel": Parameter((inner, width), each, self.kernel_axes_2),
+        }
+        if self.use_bias:
+            parts["wi_bias"] = Parameter((n, inner), self.bias_init, self.bias_axes_1)
+            parts["wo_bias"] = Parameter((width,), self.bias_init, self.bias_axes_2)
+        return parts
+
+    def _activate(self, x: Array) -> Array:
+        if self._fusible():
+            return activation(x, self._branches(), self.activation_params)
+        results = (_function(branch)(x[..., i, :]) for i, branch in enumerate(self._branches()))
+        return functools.reduce(operator.mul, results).astype(x.dtype)
+
+    def __call__(
+        self, inputs: Array, deterministic: bool | None = None, *, add_residual: bool = False
+    ) -> tuple[Array, Array]:
+        """`deterministic` turns dropout off. `add_residual` adds the input to the result, fused."""
+        x, own, norm = self._begin(inputs, self.axis, self.layernorm_input_axes)
+        kernels = own["wi_kernel"], own["wo_kernel"]
+        biases = own.get("wi_bias"), own.get("wo_bias")
+        sets = self._quantizers("_0"), self._quantizers("_1")
+        key, returned = self._dropout_key(deterministic), self.return_layernorm_output
+        shared = norm | {"sr_rng": self._sr_rng(), "return_layernorm_output": returned}
+        if key is None and self._fusible():
+            result = layernorm_mlp(
+                x,
+                kernels=kernels,
+                biases=biases,
+                activation_type=self._branches(),
+                activation_params=self.activation_params,
+                quantizer_sets=sets,
+                add_residual=add_residual,
+                **shared,
+            )
+            y, normed = with_norm(result, returned)
+            return checkpoint_name(y, self.ffn2_ckpt_name), normed
+        result = layernorm_dense(x, kernels[0], bias=biases[0], quantizer_set=sets[0], **shared)
+        y, normed = with_norm(result, returned)
+        y = self._activate(checkpoint_name(y, self.ffn1_ckpt_name))
+        if key is not None:
+            y = dropout(
+                y, key, self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
+            )
+        y = dense(
+            y, kernels[1], biases[1], ((-1,), (0,)), quantizer_set=sets[1], sr_rng=self._sr_rng()
+        )
+        return checkpoint_name(x + y if add_residual else y, self.ffn2_ckpt_name), normed

@@ -1,0 +1,441 @@
+"""The Linen modules of a transformer, and their NNX counterparts."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from flax.traverse_util import flatten_dict
+from jax.experimental import checkify
+
+import jax_plain_model as plain
+import narrowcast.jax as te
+import oracle
+from jax_support import amaxes, assert_equal, assert_same_up_to_summation, quantized, step
+from narrowcast.jax import flax as linen
+from narrowcast.recipe import DelayedScaling
+from support import RECIPES, every_recipe, limits, normal
+
+KEY, DECODER = jax.random.key(0), linen.TransformerLayerType.DECODER
+X, ENCODED, G = normal(2, 6, 16), normal(2, 5, 12), normal(2, 6, 16, seed=1)
+AHEAD = np.arange(6) - np.arange(6)[:, None]
+PADDED = (np.maximum(*np.ogrid[:6, :6]) >= np.array([6, 4])[:, None, None, None]).astype(np.uint8)
+ENCODED_PADDED = np.broadcast_to(
+    np.arange(5) >= np.array([3, 5])[:, None, None, None], (2, 1, 6, 5)
+)
+SIZES = {"hidden_size": 16, "mlp_hidden_size": 24, "num_attention_heads": 4}
+Layer = functools.partial(linen.TransformerLayer, **SIZES)
+
+
+def shapes_of(module, *arguments, **options):
+    return nn.unbox(jax.eval_shape(lambda: module.init(KEY, *arguments, **options)))
+
+
+def filled(module, *arguments, **options):
+    """Variables with no symmetry, made without compiling `init`."""
+    variables, seeds = shapes_of(module, *arguments, **options), iter(range(99))
+    params = jax.tree.map(lambda p: normal(*p.shape, seed=next(seeds)) / 3, variables.pop("params"))
+    return jax.tree.map(lambda v: np.zeros(v.shape, v.dtype), variables) | {"params": params}
+
+
+def loaded(make, params):
+    """An NNX module with these parameters."""
+    graph, own, rest = nnx.split(nnx.eval_shape(make), nnx.Param, ...)
+    assert jax.tree.map(np.shape, nnx.to_pure_dict(own)) == jax.tree.map(np.shape, params)
+    nnx.replace_by_pure_dict(own, jax.tree.map(jnp.asarray, params))
+    keys = jax.dtypes.prng_key
+    rest = jax.tree.map(
+        lambda v: KEY if jnp.issubdtype(v.dtype, keys) else jnp.zeros(v.shape, v.dtype), rest
+    )
+    return nnx.merge(graph, own, rest)
+
+
+def assert_matches(ours, theirs, g, *operands):
+    got, want = jax.jit(lambda *xs: [step(f)(*xs) for f in (ours, theirs)])(g, *operands)
+    assert_same_up_to_summation(got, want)
+
+
+BLOCKS = {
+    "defaults": ({}, {"hidden": AHEAD > 0}),
+    "llama": (
+        {
+            "num_gqa_groups": 2,
+            "layernorm_type": "rmsnorm",
+            "mlp_activations": ("linear", "silu"),
+            "enable_relative_embedding": False,
+            "enable_rotary_pos_emb": True,
+            "rotary_pos_emb_group_method": "alternate",
+            "scale_attn_logits": True,
+            "output_layernorm": True,
+            "window_size": (2, 0),
+            "softmax_type": "learnable",
+        },
+        {
+            "hidden": (AHEAD > 0) | (AHEAD < -2),
+            "functions": (jax.nn.silu, lambda x: x),
+            "rotary": False,
+            "scale": 0.5,
+        },
+    ),
+    "decoder": (
+        {
+            "layer_type": DECODER,
+            "self_attn_mask_type": "padding_causal",
+            "use_bias": True,
+            "fuse_qkv_params": False,
+            "zero_centered_gamma": True,
+            "apply_residual_connection_post_layernorm": True,
+            "enable_rotary_pos_emb": True,
+            "mlp_activations": ("tanh", jnp.sin),
+        },
+        {
+            "hidden": (AHEAD > 0) | (PADDED > 0),
+            "encoded_hidden": ENCODED_PADDED,
+            "functions": (jnp.tanh, jnp.sin),
+            "zero_centered": True,
+            "from_norm": True,
+            "rotary": True,
+        },
+    ),
+}
+
+
+def others(name):
+    """A block's arguments after its input."""
+    return (ENCODED, PADDED, ENCODED_PADDED) if name == "decoder" else (None, None, None)
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_off_a_block_is_the_plain_model(name):
+    (options, meaning), (encoded, *masks) = BLOCKS[name], others(name)
+    layer = Layer(**options)
+    params = filled(layer, X, encoded, *masks)["params"]
+    assert_matches(
+        lambda p, x, encoded: layer.apply({"params": p}, x, encoded, *masks, True),
+        functools.partial(plain.block, size=4, **meaning),
+        G,
+        params,
+        X,
+        encoded,
+    )
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_cached_decoding_matches_the_full_pass(name):
+    (options, _), rest = BLOCKS[name], others(name)
+    layer = Layer(**options)
+    variables = filled(layer, X, *rest, decode=True)
+    want = jax.jit(lambda: layer.apply(variables, X, *rest, True))()
+
+    @jax.jit
+    def decode(cache, x):
+        return layer.apply(variables | cache, x, *rest, True, True, 6, mutable=["cache"])
+
+    cache, got = {}, []
+    for start in 0, 2, 4, 4:
+        y, cache = decode({"cache": variables["cache"]} | cache, X[:, start : start + 2])
+        got.append(y)
+    assert_same_up_to_summation(np.concatenate(got[:3], 1), want)
+    assert np.isnan(got[3]).all()  # The cache was full.
+
+
+def test_a_full_cache_raises_where_it_can():
+    module = linen.MultiHeadAttention(4, 2, attn_mask_type="padding")
+    variables, mask = filled(module, X, mask=PADDED, decode=True), np.zeros((2, 1, 1, 6), bool)
+    apply = functools.partial(module.apply, mask=mask, decode=True, mutable=["cache"])
+    check = jax.jit(checkify.checkify(apply))
+    error, ((y, _), after) = check(variables, X[:, :4])
+    assert error.get() is None
+    p = variables["params"]
+    normed = plain.norm(p["qkv"], X[:, :4])
+    assert_same_up_to_summation(y, jax.jit(lambda: plain.attention(p, normed, None, 4, False))())
+    message = "the KV cache is full: it holds 6 tokens, and this step needs 8"
+    error, ((y, _), full) = check(variables | after, X[:, :4])
+    assert message in error.get()
+    assert np.isnan(y).all(axis=(0, 2)).tolist() == [False, False, True, True]
+    assert_equal(*(c["cache"]["cached_key"][:, :4] for c in (after, full)))
+    with pytest.raises(ValueError, match=message):
+        jax.eval_shape(lambda x: apply(variables | after, x), X[:, :4])
+
+
+@pytest.mark.parametrize("bidirectional", [True, False])
+def test_relative_position_biases(bidirectional):
+    table, module = normal(3, 32), linen.RelativePositionBiases(32, 128, 3)
+    apply = functools.partial(module.apply, {"params": {"rel_embedding": table}})
+    got = jax.jit(lambda: (apply(140, 150, bidirectional), apply(0, 3)))()
+    assert_equal(got[0][0], plain.relative_bias(table, 140, 150, bidirectional))
+    assert got[1].shape == (1, 3, 0, 3)
+
+
+def test_the_smaller_modules_give_the_norm_and_take_either_layout():
+    modules = {
+        "dense": linen.LayerNormDenseGeneral(
+            (2, 8), epsilon=0.5, use_bias=True, return_layernorm_output=True, depth_scaling=4
+        ),
+        "mlp": linen.LayerNormMLP(8, False, activations=("squared_relu",)),
+        "attention": linen.MultiHeadAttention(4, num_heads=2, transpose_batch_sequence=True),
+    }
+    params = {name: filled(module, X)["params"] for name, module in modules.items()}
+
+    def ours(p, x):
+        apply = {k: functools.partial(m.apply, {"params": p[k]}) for k, m in modules.items()}
+        y, normed = apply["dense"](x)
+        (y, first), x = apply["mlp"](y.reshape(x.shape)), normed.swapaxes(0, 1)
+        z, second = apply["attention"](x, x)
+        assert first is second is None
+        return y + z.swapaxes(0, 1)
+
+    def theirs(p, x):
+        normed = plain.norm(p["dense"], x, epsilon=0.5)
+        y = plain.linear(p["dense"], normed).reshape(x.shape) / 4
+        z = plain.attention(
+            p["attention"], plain.norm(p["attention"]["qkv"], normed), 0, 4, AHEAD > 0
+        )
+        return plain.mlp(p["mlp"], y, [lambda h: jax.nn.relu(h) ** 2]) + z
+
+    assert_matches(ours, theirs, G, params, X)
+
+
+def test_packed_attention_takes_its_sizes_head_first():
+    module = linen.DotProductAttention(4, 2, 1, qkv_layout="bshd_bs2hd", attn_mask_type="no_mask")
+    assert_matches(
+        lambda q, kv: module.apply({}, q, kv, None),
+        lambda q, kv: jax.nn.dot_product_attention(q, kv[:, :, 0], kv[:, :, 1]),
+        normal(2, 6, 2, 4, seed=1),
+        normal(2, 6, 2, 4),
+        normal(2, 5, 2, 1, 4),
+    )
+
+
+def test_names_shapes_and_dtypes():
+    x = X.astype(jnp.bfloat16)
+    layer = Layer(layer_type=DECODER, mlp_activations=("silu", "linear"), output_layernorm=True)
+    with quantized("delayed"):
+        y, boxed = jax.eval_shape(lambda: layer.init_with_output(KEY, x, ENCODED))
+    variables = nn.unbox(boxed)
+    assert (y.dtype, {leaf.dtype.name for leaf in jax.tree.leaves(variables)}) == (
+        x.dtype,
+        {"float32"},
+    )
+    assert flatten_dict(jax.tree.map(np.shape, variables["params"]), sep="/") == {
+        "relpos_bias/rel_embedding": (4, 32),
+        "self_attention/qkv/kernel": (16, 3, 16),
+        "self_attention/out/kernel": (16, 16),
+        "encoder_decoder_attention/query/scale": (16,),
+        "encoder_decoder_attention/query/ln_bias": (16,),
+        "encoder_decoder_attention/query/kernel": (16, 16),
+        "encoder_decoder_attention/kv/kernel": (12, 2, 16),
+        "encoder_decoder_attention/out/kernel": (16, 16),
+        "mlp/scale": (16,),
+        "mlp/ln_bias": (16,),
+        "mlp/wi_kernel": (16, 2, 24),
+        "mlp/wo_kernel": (24, 16),
+        "output_layernorm/scale": (16,),
+        "output_layernorm/ln_bias": (16,),
+    }
+    assert {"x_0_scale", "kernel_1_amax_history"} < set(variables["fp8_metas"]["mlp"])
+    assert "grad_scale" in variables["fp8_metas"]["self_attention"]["qkv"]
+    spec = nn.get_partition_spec(boxed)["params"]["mlp"]["wi_kernel"]
+    assert spec == jax.P("nvte_w_fsdp", "nvte_w_joined", "nvte_w_tp")
+
+
+def test_initial_values():
+    module = linen.MultiHeadAttention(16, 4, zero_centered_gamma=True)
+    qkv = nn.unbox(jax.jit(module.init)(KEY, np.ones((1, 1, 64), np.float32)))["params"]["qkv"]
+    np.testing.assert_allclose(np.std(qkv["kernel"], (0, 2)), [1 / 32, 1 / 8, 1 / 8], rtol=0.05)
+    assert not np.array_equal(qkv["kernel"][:, 1], qkv["kernel"][:, 2])
+    assert not np.any([qkv["scale"], qkv["ln_bias"]])
+
+
+@every_recipe
+def test_every_recipe_reaches_every_product(name):
+    layer = Layer(intermediate_dropout=0.1)
+    with quantized(RECIPES[name]):
+        variables = shapes_of(layer, X)
+        jaxpr = jax.make_jaxpr(lambda v: layer.apply(v, X, rngs={"dropout": KEY}))(variables)
+    assert sum(eqn.primitive.name == "custom_vjp_call" for eqn in jaxpr.eqns) >= 4
+
+
+class Stack(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        def body(module, x, _):
+            return Layer(self_attn_mask_type="padding", name="layer")(
+                x, None, PADDED, None, True
+            ), 0
+
+        scan = nn.scan(
+            nn.remat(body),
+            variable_axes={"params": 0, "fp8_metas": 0},
+            split_rngs={"params": True},
+            length=2,
+            metadata_params={nn.PARTITION_NAME: None},
+        )
+        return scan(self, x, None)[0]
+
+
+def test_a_scanned_stack_trains_with_delayed_scaling_on_bfloat16():
+    x, g, model = X.astype(jnp.bfloat16), jnp.asarray(G, jnp.bfloat16), Stack()
+
+    def theirs(params, x):
+        for i in range(2):
+            p = jax.tree.map(lambda leaf, i=i: leaf[i], params["layer"])
+            x = plain.block(p, x, hidden=PADDED > 0, size=4)
+        return x
+
+    run = jax.jit(step(model.apply))
+    with quantized(DelayedScaling(amax_history_len=4)):
+        variables = filled(model, x)
+        for _ in range(2):
+            y, gradients, dx = run(g, variables, x)
+            variables = te.update_collections({"fp8_metas": gradients["fp8_metas"]}, variables)
+    want = jax.jit(step(theirs))(G, variables["params"], X)
+    got = [
+        np.concatenate([np.ravel(a) for a in jax.tree.leaves(t)])
+        for t in (y, gradients["params"], dx)
+    ]
+    for i, (a, b) in enumerate(zip(got, want, strict=True)):
+        b = np.concatenate([np.ravel(a) for a in jax.tree.leaves(b)])
+        assert 0.005 < oracle.error(a, b) < limits("delayed")[i > 0]
+    for name, history in flatten_dict(variables["fp8_metas"]).items():
+        if name[-1].endswith("history"):
+            assert [len(amaxes(row)) for row in history] == [2, 2]
+            assert history[0, 0] != history[1, 0]
+
+
+def test_dropout():
+    x = np.ones((64, 3, 16), np.float32)
+    layer = Layer(hidden_dropout=0.0, attention_dropout=0.0, drop_path=0.5, dropout_rng_name="d")
+    mlp = linen.LayerNormMLP(
+        1, intermediate_dropout_rate=0.75, intermediate_hidden_dropout_dims=(-2,)
+    )
+    variables, mlp_variables = filled(layer, x, deterministic=True), filled(mlp, x)
+
+    @jax.jit
+    def run(key):
+        ratio = mlp.apply(mlp_variables, x, rngs={"dropout": key})[0]
+        return layer.apply(variables, x, rngs={"d": key}), ratio / mlp.apply(
+            mlp_variables, x, True
+        )[0]
+
+    (y, ratio), (other, _) = (jax.device_get(run(jax.random.key(seed))) for seed in (0, 1))
+    assert (
+        len(np.unique(y.round(3), axis=0)) == 4
+    )  # An example takes or skips each of two branches.
+    assert (y == x).all(axis=(1, 2)).any()
+    assert not np.array_equal(y, other)
+    assert np.unique(ratio.round(3).reshape(64, -1), axis=0).tolist() == [[0] * 48, [4] * 48]
+
+
+def test_nnx_decodes_as_linen_computes():
+    options, rest = BLOCKS["decoder"][0], others("decoder")
+    variables = filled(Layer(**options), X, *rest)
+    layer = loaded(
+        lambda: te.nnx.TransformerLayer(**SIZES, **options, encoded_features=12, rngs=nnx.Rngs(0)),
+        variables["params"],
+    )
+    layer.eval()
+    with pytest.raises(ValueError, match="init_cache"):
+        nnx.eval_shape(lambda m: m(X, *rest, decode=True), layer)
+    layer.init_cache(X.shape)
+    decode = nnx.jit(lambda m, x: m(x, *rest, decode=True))
+    got = np.concatenate([decode(layer, X[:, :3]), decode(layer, X[:, 3:])], 1)
+    want = jax.jit(lambda: Layer(**options).apply(variables, X, *rest, True))()
+    assert_same_up_to_summation(got, want)
+
+
+def test_nnx_trains_as_linen_does_under_its_transforms():
+    options = {"activations": ["silu", "linear"], "use_bias": True}
+    module, xs = linen.LayerNormMLP(24, **options), np.stack([X, 3 * G])
+
+    @nnx.jit
+    def train(mlp):
+        def loss(mlp):
+            body = nnx.remat(lambda m, x: m(x)[0].var())
+            return nnx.vmap(body, in_axes=(None, 0))(mlp, xs).sum()
+
+        gradients = nnx.grad(loss, argnums=nnx.DiffState(0, (nnx.Param, te.nnx.Scaling)))(mlp)
+        state = nnx.filter_state(gradients, te.nnx.Scaling)
+        nnx.update(mlp, te.next_state(state, nnx.state(mlp, te.nnx.Scaling)))
+        return nnx.to_pure_dict(gradients)
+
+    with quantized("delayed"):
+        variables = filled(module, X)
+        mlp = loaded(
+            lambda: te.nnx.LayerNormMLP(16, 24, **options, rngs=nnx.Rngs(0)), variables["params"]
+        )
+        got = train(mlp)
+        want = jax.jit(jax.grad(lambda v: sum(module.apply(v, x)[0].var() for x in xs)))(variables)
+    assert_same_up_to_summation(got, want["params"] | want["fp8_metas"])
+    assert amaxes(mlp.grad_1_amax_history[...])
+
+
+def test_nnx_dropout_follows_the_mode_and_equal_layers_share_a_trace():
+    def make(seed):
+        init = nn.initializers.ones
+        return te.nnx.LayerNormMLP(
+            16,
+            8,
+            kernel_init=lambda *a: init(*a),
+            intermediate_dropout_rate=0.5,
+            rngs=nnx.Rngs(seed),
+        )
+
+    mlp, run = make(0), nnx.jit(lambda m, flag: m(X, flag)[0], static_argnums=1)
+    assert nnx.graphdef(mlp) == nnx.graphdef(make(1))
+    assert not np.array_equal(run(mlp, None), run(mlp, None))
+    steady = run(mlp, True)
+    mlp.eval()
+    assert_equal(run(mlp, None), steady)
+
+
+QKV = np.ones((2, 6, 2, 4), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("make", "arguments", "message"),
+    [
+        (lambda: Layer(num_attention_heads=3), (), "hidden_size=16 must be a multiple"),
+        (lambda: Layer(num_gqa_groups=3), (), "multiple of num_gqa_groups=3"),
+        (lambda: Layer(layer_type="decoder"), (), "layer_type must be"),
+        (lambda: Layer(drop_path=1.5), (), "drop_path must be"),
+        (lambda: Layer(low_rank_adaptation_scope="all"), (), "low_rank_adaptation_scope='all'"),
+        (lambda: Layer(enable_sequence_parallel=True), (), "enable_sequence_parallel=True"),
+        (lambda: Layer(mlp_activations=("swiglu",)), (X,), "got 'swiglu'"),
+        (lambda: Layer(hidden_dropout_dims=(3,)), (X,), "out of range"),
+        (lambda: Layer(layer_type=DECODER), (X,), "needs `encoded`"),
+        (Layer, (X, PADDED), "attention_mask by keyword"),
+        (Layer, (ENCODED,), r"hidden_size=16\]; got \(2, 5, 12\)"),
+        (lambda: linen.LayerNorm(layernorm_type="batch"), (), "got 'batch'"),
+        (lambda: linen.LayerNormMLP(activations="gelu"), (), "must be a tuple"),
+        (lambda: linen.LayerNormDenseGeneral(4, axis=1), (X,), "last axis only"),
+        (lambda: linen.MultiHeadAttention(3, 2, enable_rotary_pos_emb=True), (), "even; got 3"),
+        (lambda: linen.DotProductAttention(2, 4), (QKV,) * 3, r"end in the axes \(4, 2\)"),
+        (lambda: linen.DotProductAttention(4, 2, context_parallel_axis="cp"), (), "'cp'"),
+    ],
+)
+def test_errors(make, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        shapes_of(make(), *arguments)
+
+
+def test_errors_of_a_module_that_has_its_variables():
+    module = linen.MultiHeadAttention(4, 2)
+    variables = filled(module, X, decode=True)
+    decode = functools.partial(module.apply, variables, decode=True, mutable=["cache"])
+    for call, message in (
+        (lambda x: module.apply(variables, x, x + 0), "parameters of self attention"),
+        (lambda x: module.apply(variables, x, decode=True), r"mutable=\['cache'\]"),
+        (lambda x: decode(x[:1]), "this batch size"),
+        (lambda x: decode(x, max_decode_length=9), "made for 6 tokens"),
+        (
+            lambda x: module.clone(attn_mask_type="no_mask").apply(variables, x, **decode.keywords),
+            "sees later ones",
+        ),
+        (lambda x: te.nnx.LayerNorm(8, rngs=nnx.Rngs(0))(x), "check its in_features"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            jax.eval_shape(call, X)
