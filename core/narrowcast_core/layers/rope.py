@@ -22,6 +22,8 @@ class Positions(NamedTuple):
     """`[sequences]`: the position of each one's first token. None is 0."""
     cu_seqlens: Array = None
     """`[sequences + 1]`, for "thd". Tokens past the last sequence are padding, at position 0."""
+    each: Array = None
+    """`[tokens]` or `[length, sequences]`: every token's position, in place of those two."""
 
     def check(self, host: Host, t: Array, freqs: Array) -> None:
         """All that shapes and dtypes can tell."""
@@ -33,6 +35,9 @@ class Positions(NamedTuple):
                 f"[{', '.join(self.format)}]; got shape {shape}"
             )
         check_float("the tensor to rotate", host.spec(t).dtype)
+        if self.each is not None:
+            _check_angles(host, freqs, shape[-1], 1)
+            return
         if (self.format == "thd") != (self.cu_seqlens is not None):
             raise ValueError(
                 "cu_seqlens goes with tensor_format='thd', and only with it; got "
@@ -57,7 +62,7 @@ class Positions(NamedTuple):
 
     @property
     def on_device(self) -> bool:
-        return self.starts is not None or self.cu_seqlens is not None
+        return any(x is not None for x in (self.starts, self.cu_seqlens, self.each))
 
     def check_values(self, shape: Sequence[int], covered: int) -> None:
         """The rest, for when reading the arrays would not wait on a device."""
@@ -80,8 +85,7 @@ class Positions(NamedTuple):
                     f"{start + length}; {_LONGER}"
                 )
 
-    def _each(self, host: Host, t: Array) -> Array:
-        """`[tokens]`, or `[length, sequences]`."""
+    def _locate(self, host: Host, t: Array) -> Array:
         xp = host.xp
         if self.cu_seqlens is None:
             return host.arange(t.shape[self.format.index("s")], t)[:, None] + self.starts[None]
@@ -99,7 +103,7 @@ class Positions(NamedTuple):
         """The cosines and sines for `t`. A position that `freqs` lacks gets NaN."""
         xp, dim = host.xp, freqs.shape[-1]
         if self.on_device:
-            wanted = self._each(host, t)
+            wanted = self._locate(host, t) if self.each is None else self.each
             found = xp.clip(wanted, 0, freqs.shape[0] - 1)
             angles = freqs.reshape(freqs.shape[0], dim)[found]
             angles = xp.where((found == wanted)[..., None], angles, xp.nan)

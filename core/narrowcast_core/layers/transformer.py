@@ -3,6 +3,8 @@
 These are forward passes only: the framework differentiates them.
 """
 
+from __future__ import annotations  # Dynamo cannot evaluate those of the inner functions.
+
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 

@@ -4,9 +4,14 @@ from narrowcast._extras import require
 
 require("torch", "torch")
 
-from narrowcast.torch import attention, fp8, module, quantization
+from narrowcast.torch import attention, fp8, module, quantization, transformer
 from narrowcast.torch._convert import convert
-from narrowcast.torch.attention import DotProductAttention, InferenceParams, RotaryPositionEmbedding
+from narrowcast.torch.attention import (
+    DotProductAttention,
+    InferenceParams,
+    MultiheadAttention,
+    RotaryPositionEmbedding,
+)
 from narrowcast.torch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from narrowcast.torch.quantization import (
     autocast,
@@ -19,6 +24,7 @@ from narrowcast.torch.quantization import (
     is_mxfp8_available,
     is_nvfp4_available,
 )
+from narrowcast.torch.transformer import TransformerLayer
 
 __all__ = [
     "DotProductAttention",
@@ -27,8 +33,10 @@ __all__ = [
     "LayerNormLinear",
     "LayerNormMLP",
     "Linear",
+    "MultiheadAttention",
     "RMSNorm",
     "RotaryPositionEmbedding",
+    "TransformerLayer",
     "attention",
     "autocast",
     "convert",
@@ -43,4 +51,5 @@ __all__ = [
     "is_nvfp4_available",
     "module",
     "quantization",
+    "transformer",
 ]

@@ -55,11 +55,12 @@ def rotate(
     cu_seqlens: Tensor | None,
     interleaved: bool,
     packing: tuple[int, int, int] | None = None,
+    each: Tensor | None = None,
 ) -> Arrays:
     """`t`, rotated; or, given the fields of its `Packing`, its queries, keys and values."""
-    positions = Positions(tensor_format, starts, cu_seqlens)
+    positions = Positions(tensor_format, starts, cu_seqlens, each)
     positions.check(HOST, t, freqs)
-    if positions.on_device:
+    if positions.on_device and each is None:
         if all(x is None or (x.is_cpu and is_eager(x)) for x in (starts, cu_seqlens)):
             positions.check_values(t.shape, freqs.shape[0])
         moved = (x if x is None else x.to(t.device) for x in (starts, cu_seqlens))
