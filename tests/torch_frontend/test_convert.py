@@ -200,6 +200,13 @@ def test_leaves_what_it_would_change_and_says_why(capsys):
         "  left      attention.out_proj: nn.MultiheadAttention reads its weight without calling it",
     ]
     assert copy.deepcopy(layers["labelled"]).label == "mine"
+    assert type(type(layers["labelled"])(4, 4)) is Labelled
+
+
+def test_jagged_input():
+    layer, x = convert(Net().head), randn(7, 32)
+    nested = torch.nested.nested_tensor([x[:2], x[2:]], layout=torch.jagged)
+    assert_equal((nested + layer(nested)).values(), x + layer(x))
 
 
 def test_the_encoders_fast_path_does_not_bypass_the_layers():

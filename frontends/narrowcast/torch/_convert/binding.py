@@ -120,14 +120,14 @@ never_compile_alone(_enter, _leave)
 never_compile_alone(call_bound, callees=True)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _push(name: str) -> None:
     """An empty name keeps what is in force."""
     stack = traced_bindings()
     stack.append((_by_name[name].key, name) if name else next(reversed(stack), (None, "")))
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _pop() -> bool:
     """Whether that ended a binding's scope."""
     stack = traced_bindings()

@@ -1,6 +1,7 @@
 """Converts a layer by changing its class, so that whatever refers to it or hangs on it holds."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -12,6 +13,7 @@ from narrowcast.torch import _functional
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch._convert.binding import Binding, call_bound
 from narrowcast.torch.module._scaled import Scaled
+from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.numerics.delayed import FITTED
 
 
@@ -21,6 +23,11 @@ class Converted(Scaled):
     products: ClassVar[int] = 1
     _stock: ClassVar[type[Module]]
     _narrowcast_binding: Binding
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(layer)(...)` gives a stock layer."""
+        self.__class__ = self._stock  # type: ignore[assignment]
+        type(self).__init__(self, *args, **kwargs)
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
@@ -39,6 +46,18 @@ class Converted(Scaled):
         return _blank, type(self).__bases__, *reduced[2:]
 
 
+def _on_values(function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
+    """`nn.Linear` takes nested tensors too."""
+    if x.layout is not torch.jagged or x._ragged_idx != 1 or x.lengths() is not None:
+        raise UnsupportedError(
+            "a converted layer takes a nested tensor only if it is jagged, contiguous and ragged "
+            "along axis 1; pad it, or skip this layer"
+        )
+    return torch.nested.nested_tensor_from_jagged(
+        function(x.values()), x.offsets(), None, 1, x._maybe_min_seqlen, x._maybe_max_seqlen
+    )
+
+
 class ConvertedLinear(Converted):
     weight: Tensor
     bias: Tensor | None
@@ -52,6 +71,8 @@ class ConvertedLinear(Converted):
     def _product(self, x: Tensor) -> Tensor:
         if active_key() is None:
             return self._stock.forward(self, x)  # type: ignore[no-any-return]
+        if isinstance(x, Tensor) and x.is_nested:
+            return _on_values(self._product, x)
         bias = self.bias
         return _functional.dense(self, x, [self._matrix()], None if bias is None else [bias])
 
@@ -67,26 +88,26 @@ class ConvertedConv1D(ConvertedLinear):
 
 
 @functools.cache
-def _subclass(mixin: type[Converted], stock: type[Module]) -> type[Converted]:
+def _subclass(mixin: Any, stock: Any) -> type[Converted]:
     """Libraries pick layers to wrap, shard or initialise by their class's name, so it is kept."""
     return type(stock.__name__, (mixin, stock), {"_stock": stock, "__module__": __name__})
 
 
-def _blank(mixin: type[Converted], stock: type[Module]) -> Converted:
+def _blank(mixin: Any, stock: Any) -> Converted:
     return object.__new__(_subclass(mixin, stock))
 
 
-def stock_class(module: Module) -> type[Module]:
+def stock_class(module: Module) -> Any:
     """The class that it would have without us and without parametrizations."""
-    own: type[Module] = parametrize.type_before_parametrizations(module)
-    return vars(own).get("_stock", own)  # type: ignore[no-any-return]
+    own = parametrize.type_before_parametrizations(module)
+    return vars(own).get("_stock", own)
 
 
-def class_for(module: Module, mixin: type[Converted] | None) -> type[Module]:
+def class_for(module: Module, mixin: Any) -> type[Module]:
     """Its class with `mixin`, or with none."""
     if mixin and isinstance(module, mixin):
         return type(module)
-    base = _subclass(mixin, stock_class(module)) if mixin else stock_class(module)
+    base: type[Module] = _subclass(mixin, stock_class(module)) if mixin else stock_class(module)
     if not mixin and issubclass(base, Converted):
         raise ValueError(
             f"skip cannot undo the conversion of a {base.__name__}, whose class was changed "

@@ -32,7 +32,7 @@ def _belongs_to(forward: Any, part: str) -> bool:
     return family in _FAMILIES and forward.__module__ == home
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_stock(kind: type[Module], part: str) -> bool:
     return _belongs_to(kind.forward, part) and not hasattr(kind.forward, "__wrapped__")
 
@@ -43,7 +43,7 @@ def is_decoder(module: Module) -> bool:
     return _belongs_to(stock_class(module).forward, "DecoderLayer")
 
 
-def _is_observed(module: Module) -> bool:
+def _is_observed(module: Any) -> bool:
     """Whether calling it does more than its class's `forward`."""
     forward_hooks = len(module._forward_pre_hooks) + len(module._forward_hooks)
     return (

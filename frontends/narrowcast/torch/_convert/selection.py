@@ -146,7 +146,7 @@ def _obstacle(layer: Module) -> str | None:
     if isinstance(layer, Scaled):
         return None
     stock = stock_class(layer)
-    if all(stock.forward is not known.forward for known in (nn.Linear, *_conv1d())):
+    if stock.forward not in (nn.Linear.forward, *(known.forward for known in _conv1d())):
         return f"{stock.__name__} has its own forward"
     if has_own_forward(layer):
         return "its forward has been replaced"
