@@ -1,4 +1,4 @@
-"""The documentation's code runs, page by page, and its links lead somewhere."""
+"""The documentation's code and the examples run, and the links lead somewhere."""
 
 import re
 import runpy
@@ -34,7 +34,71 @@ def test_links():
     ]
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda e: e.name)
-def test_examples_run(example, capsys):
-    runpy.run_path(str(example), run_name="__main__")
-    assert capsys.readouterr().out
+LINE = "to be or not that is the question whether tis nobler in mind suffer é"
+WORDS = LINE.split()
+EXAMPLES = {
+    "finetune": ("--steps 5 --recipe delayed --lora 2 --output tuned", "step 5: loss"),
+    "own_recipe": (None, "own "),
+    "perplexity": ("--windows 2 --recipes delayed mxfp4", r"mxfp4 +\d+\.\d\d +[+-]"),
+    "transformer_layers": ("--recipe delayed", r"off: relative error \d\.\de-0[6-9]"),
+}
+"""The arguments of each, if it takes a model, and something that it prints."""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds a text, and a tiny random Llama with a tokenizer of its words."""
+    transformers = pytest.importorskip("transformers")
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    folder = tmp_path_factory.mktemp("examples")
+    (folder / "text.txt").write_text(f"{LINE}\r\n" * 8, "utf-16")
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder / "model")
+    config = transformers.LlamaConfig(
+        vocab_size=len(WORDS),
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        initializer_range=0.2,
+    )
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    return folder
+
+
+@pytest.fixture
+def run_example(folder, monkeypatch):
+    def run(name, arguments):
+        common = (
+            "" if arguments is None else f"--model model --text text.txt --length 16 {arguments}"
+        )
+        monkeypatch.setattr("sys.argv", [name, *common.split()])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+
+    monkeypatch.chdir(folder)
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return run
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/[!_]*.py")))
+def test_examples_run(name, run_example, capsys):
+    arguments, expected = EXAMPLES[name]
+    run_example(name, arguments)
+    assert re.search(expected, capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--text absent.txt", "cannot read --text 'absent.txt'"),
+        ("--model .", "--model '.' must be a causal language model"),
+        ("--windows 9", "the text has 120 tokens, and 10 x 16 are needed"),
+    ],
+)
+def test_examples_refuse_bad_input(arguments, message, run_example):
+    with pytest.raises(SystemExit, match=message):
+        run_example("perplexity", arguments)
