@@ -255,7 +255,6 @@ class TransformerLayer(Composite):
                     attn_mask_type=given_or(self_attn_mask_type, self.self_attn_mask_type),
                     window_size=given_or(window_size, self.window_size),
                     bottom_right_diagonal=bottom_right_diagonal,
-                    max_seqlen_kv=max_seqlen_q,
                     **shared,
                 )
             )

@@ -38,5 +38,5 @@ class Size:
 
 
 ON_GPU = Size(width=2048, layers=4, heads=16, context=256, batch=64, steps=200, learning_rate=3e-4)
-ON_CPU = Size(width=128, layers=2, heads=4, context=64, batch=16, steps=120, learning_rate=1e-3)
+ON_CPU = Size(width=128, layers=2, heads=4, context=64, batch=10, steps=120, learning_rate=1e-3)
 INTERPRETED = Size(width=32, layers=1, heads=2, context=16, batch=4, steps=20, learning_rate=1e-2)

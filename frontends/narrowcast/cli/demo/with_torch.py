@@ -15,21 +15,19 @@ from narrowcast.torch._host import default_device
 _init = functools.partial(nn.init.normal_, std=INIT_STD)
 
 
-class Block(nn.Module):
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        width, self.heads = size.width, size.heads
-        linear = functools.partial(te.Linear, bias=False, init_method=_init)
-        self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.out = linear(width, 3 * width), linear(width, width)
-        self.up, self.down = linear(width, 4 * width), linear(4 * width, width)
-
-    def forward(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        qkv = self.qkv(self.attention_norm(x).to(dtype))
-        q, k, v = qkv.unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.mlp_norm(x).to(dtype))))  # type: ignore[no-any-return]
+def _block(size: Size) -> nn.Module:
+    return te.TransformerLayer(
+        size.width,
+        4 * size.width,
+        size.heads,
+        hidden_dropout=0.0,
+        attention_dropout=0.0,
+        init_method=_init,
+        output_layer_init_method=_init,
+        attn_input_format="bshd",
+        bias=False,
+        fuse_qkv_params=True,
+    )
 
 
 class Model(nn.Module):
@@ -39,7 +37,7 @@ class Model(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(VOCABULARY, size.width)
         self.positions = nn.Parameter(torch.empty(size.context, size.width))
-        self.blocks = nn.ModuleList(Block(size) for _ in range(size.layers))
+        self.blocks = nn.ModuleList(_block(size) for _ in range(size.layers))
         self.norm, self.head = (
             nn.LayerNorm(size.width),
             nn.Linear(size.width, VOCABULARY, bias=False),
@@ -47,11 +45,11 @@ class Model(nn.Module):
         for weight in self.tokens.weight, self.positions, self.head.weight:
             _init(weight)
 
-    def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
+    def forward(self, tokens: Tensor) -> Tensor:
         x = self.tokens(tokens) + self.positions
         for block in self.blocks:
-            x = block(x, dtype)
-        return self.head(self.norm(x))  # type: ignore[no-any-return]
+            x = block(x)
+        return self.head(self.norm(x.float()))  # type: ignore[no-any-return]
 
 
 def train(
@@ -65,7 +63,7 @@ def train(
         tokens = torch.from_numpy(batch).to(device, torch.int64)
         mixed = torch.autocast(device.type, torch.bfloat16, enabled=dtype is torch.bfloat16)
         with mixed, te.autocast(enabled=recipe is not None, recipe=recipe, emulate=emulate):
-            logits = model(tokens[:, :-1], dtype)
+            logits = model(tokens[:, :-1])
         loss = functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)

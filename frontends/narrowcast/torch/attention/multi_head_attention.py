@@ -241,6 +241,7 @@ class MultiheadAttention(Composite):
         elif cu_seqlens_kv is None:
             cu_seqlens_kv = cu_seqlens_q
             cu_seqlens_kv_padded = given_or(cu_seqlens_kv_padded, cu_seqlens_q_padded)
+            core["max_seqlen_kv"] = given_or(core.get("max_seqlen_kv"), core.get("max_seqlen_q"))
 
         def project(x: Tensor) -> Any:
             y = getattr(self, self._first)(x, is_first_microbatch=is_first_microbatch)
