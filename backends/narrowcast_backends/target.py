@@ -48,6 +48,11 @@ class Target:
     converts: tuple[str, ...] = ()
     """Formats to which Triton's cast from fp32 is one exact instruction. Others use integers."""
 
+    @property
+    def saturates(self) -> bool:
+        """Whether that instruction also clamps, as PTX's `cvt.rn.satfinite` does."""
+        return self.arch.startswith("sm")
+
 
 def find_target(targets: Mapping[str, Target], arch: str) -> Target:
     if arch not in targets:

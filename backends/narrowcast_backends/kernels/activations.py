@@ -1,7 +1,19 @@
 """`narrowcast_core.numerics.activations`, inside a kernel."""
 
+import math
+
 import triton
 import triton.language as tl
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+
+
+@triton.jit
+def _sigmoid(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
+    """Of `x * factor / -log2(e)`. `tl.sigmoid` takes three times the instructions on NVIDIA, to
+    look after subnormals, and would leave a quantizer short of the memory's speed."""
+    root = tl.rsqrt(1 + tl.exp2(x * factor))
+    return root * root
 
 
 @triton.jit
@@ -23,11 +35,11 @@ def curve(x: tl.tensor, C: tl.constexpr) -> tl.tuple:
         value, slope = positive * positive, 2 * positive
     else:
         if C.b == 0:
-            s, rate = tl.sigmoid(y * C.a), C.a
+            s, rate = _sigmoid(y, -_LOG2_E * C.a), C.a
         else:
-            square = y * y * C.b
-            s, rate = tl.sigmoid(y * (square + C.a)), tl.fma(square, 3.0, C.a)
-        value, slope = s, s * (1 - s) * rate
+            s = _sigmoid(y, tl.fma(y * y, -_LOG2_E * C.b, -_LOG2_E * C.a))
+            rate = tl.fma(y * y, 3 * C.b, C.a)
+        value, slope = s, tl.fma(-s, s, s) * rate
         if C.kind == "swish":
             value, slope = y * s, tl.fma(y, slope, s)
     if C.limit is not None:

@@ -12,7 +12,7 @@ from narrowcast_backends.kernels import tiles
 from narrowcast_backends.kernels.activations import curve
 from narrowcast_backends.program import Buffer, Width
 from narrowcast_core.host import Spec
-from narrowcast_core.ops.prologue import MAX_OPERANDS, Activated, Prologue, Stacked
+from narrowcast_core.ops.prologue import MAX_OPERANDS, Activated, Normalized, Prologue, Stacked
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,15 @@ class Formula:
     dtype: Any
     starts: tuple[int, ...]
     """The first row of each stacked part."""
+    keeps_zero: bool
+    """Whether the zeros that are read past the edges come out as zeros by themselves."""
+
+
+def _keeps_zero(prologue: Prologue) -> bool:
+    if not isinstance(prologue, Activated):
+        return not isinstance(prologue, Normalized)
+    curves = filter(None, (prologue.activation.first, prologue.activation.second))
+    return all(curve.kind != "sigmoid" and not curve.offset for curve in curves)
 
 
 class Source(NamedTuple):
@@ -40,13 +49,14 @@ class Source(NamedTuple):
         gated = isinstance(prologue, Activated) and prologue.activation.second
         heights = (shape[0] for shape in shapes[:-1]) if isinstance(prologue, Stacked) else ()
         starts = tuple(itertools.accumulate(heights, initial=0))
+        dtype = getattr(tl, spec.dtype)
         padded = [*buffers, *[None] * (MAX_OPERANDS - len(buffers))]
         arguments: dict[str, Any] = dict(zip(("x", "x1", "x2", "x3"), padded, strict=True))
         arguments |= {
             "rows": spec.shape[0],
             "cols": Width(spec.shape[1]),
             "half": Width(shapes[0][1] // 2) if gated else None,
-            "FORMULA": Formula(type(prologue).__name__, prologue, getattr(tl, spec.dtype), starts),
+            "FORMULA": Formula(type(prologue).__name__, prologue, dtype, starts, _keeps_zero(prologue)),
         }
         return Source(spec, arguments)
 
@@ -156,5 +166,7 @@ def load(
         else:
             ACTIVATION: tl.constexpr = FORMULA.prologue.activation
             v = _activate(x, x1, r, c, rows, cols, half, ACTIVATION)
-        v = tl.where(tiles.inside(r, c, rows, cols), v, 0.0).to(FORMULA.dtype).to(tl.float32)
+        if not FORMULA.keeps_zero:
+            v = tl.where(tiles.inside(r, c, rows, cols), v, 0.0)
+        v = v.to(FORMULA.dtype).to(tl.float32)
     return v

@@ -37,6 +37,7 @@ class Copy:
     slot: int
     limit: float
     native: Any
+    clamp: bool
 
 
 @triton.jit
@@ -70,21 +71,21 @@ def _encode(
             scale = scales.divide(1.0, s)
         else:
             s, scale = scales.from_amax(whole, tensor_s, CAST, COPY.limit)
-        v, scale = elements.saturate(v, s, E), tl.full([1, 1], scale, tl.float32)
+        v, scale = elements.saturate(v, s, E, COPY.clamp), tl.full([1, 1], scale, tl.float32)
     elif CAST.block[0] + CAST.block[1] == 1:
         if CAST.block[0] == 1:
             line = tl.load(found + r, r < rows, 0.0)[:, None]
         else:
             line = tl.load(found + c, c < stride * (8 // E.bits), 0.0)[None, :]
         s, scale = scales.from_amax(line, tensor_s, CAST, COPY.limit)
-        v = elements.saturate(v, s, E)
+        v = elements.saturate(v, s, E, COPY.clamp)
     else:
         HIGH: tl.constexpr = CAST.block[0]
         WIDE: tl.constexpr = CAST.block[1]
         blocks = tl.reshape(v, [ROWS // HIGH, HIGH, COLS // WIDE, WIDE])
         best = tl.max(tl.max(amax.magnitude(blocks, CAST.packed), 3), 1)
         s, scale = scales.from_amax(best, tensor_s, CAST, COPY.limit)
-        v = tl.reshape(elements.saturate(blocks, s[:, None, :, None], E), [ROWS, COLS])
+        v = tl.reshape(elements.saturate(blocks, s[:, None, :, None], E, COPY.clamp), [ROWS, COLS])
 
     if CAST.stochastic:
         code = elements.encode(v, noise.uniform(key, r, c, COPY.slot, COPY.number), E, None)
@@ -175,7 +176,7 @@ def quantize_kernel(
     elif scale_t is not None:
         _leave_note(scale_t, row, found_t, partials, left, top, c, r, stride_t, SECOND)
     if state is not None:
-        seen = tl.max(tl.where(tl.abs(v) < float("inf"), tl.abs(v), 0.0))
+        seen = tl.maximum(tl.max(tl.abs(elements.finite_or_nan(v))), 0.0)  # Both skip NaN.
         tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
 
 
@@ -214,7 +215,8 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
             return None
         native = elements.triton_type(cast.format) if cast.format in target.converts else None
         slot = op.slot if cast.stochastic else 0
-        return Copy(cast, number, slot, multiplier_limit(cast, source.spec.dtype), native)
+        clamp = cast.stochastic or not (native and target.saturates)
+        return Copy(cast, number, slot, multiplier_limit(cast, source.spec.dtype), native, clamp)
 
     rows, cols = source.spec.shape
     tile, state = _tile(op, target), state if op.delayed_max else None
