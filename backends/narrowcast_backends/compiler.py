@@ -47,6 +47,7 @@ def compile_kernel(kernel: Kernel, target: Target) -> Any:
         gpu = GPUTarget("hip", target.arch, target.warp_size)
     # A fused multiply-add rounds once where the specification rounds twice.
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_fp_fusion": False}
+    options |= {"maxnreg": kernel.registers} if kernel.registers else {}
     with TRITON_LOCK:
         compiled = triton.compile(
             _Source(kernel.function, signature, constants, hints), gpu, options

@@ -45,6 +45,7 @@ class Kernel:
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
+    registers: int | None
 
 
 class Step(Protocol):
@@ -95,9 +96,8 @@ class Program:
         types = [(name, "*" + _POINTEES.get(b.spec.dtype, "u8")) for name, b in buffers.items()]
         types += [(name, "i32") for name in sizes]
         wide = [name for name, size in sizes.items() if isinstance(size, Width) and size % 16 == 0]
-        kernel = Kernel(
-            function, tuple(types), (*buffers, *wide), constants, tile.warps, tile.stages
-        )
+        options = tile.warps, tile.stages, tile.registers
+        kernel = Kernel(function, tuple(types), (*buffers, *wide), constants, *options)
         positions = tuple(buffer.position for buffer in buffers.values())
         self.steps.append(Launch(kernel, programs, positions, tuple(map(int, sizes.values()))))
 

@@ -20,15 +20,19 @@ class Tile(NamedTuple):
     cols: int
     warps: int
     stages: int = 1
+    registers: int | None = None
+    """A cap for each thread, on NVIDIA, so that two programs fit a multiprocessor."""
 
 
 @dataclass(frozen=True)
 class Tiles:
     amax: Tile
     quantize: Tile
-    """Grows to hold a block."""
+    quantize_large: Tile
+    """For blocks that the first cannot hold."""
     quantize_heavy: Tile
-    """For casts that need more registers: FP4, the Hadamard transform, stochastic rounding."""
+    """For casts that need more registers: FP4, the Hadamard transform, stochastic rounding.
+    It grows to hold a block."""
     dequantize: Tile
     matmul: Tile
     """128 deep, on FP8 matrix units."""

@@ -14,6 +14,7 @@ from narrowcast import Cast
 from narrowcast.recipe import Plan, Product
 from narrowcast.torch import _functional
 from narrowcast.torch._host import HOST
+from narrowcast_backends import memory
 from narrowcast_core.numerics import activations
 from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.prologue import Activated, ActivationGradient
@@ -169,8 +170,9 @@ PARTLY = {
 
 @pytest.mark.backend
 @pytest.mark.parametrize("name", [*RECIPES, *PARTLY])
-def test_fusing_changes_no_bit(name):
+def test_fusing_changes_no_bit(name, monkeypatch):
     """Delayed scales move between forward and backward, and backward must not see that."""
+    monkeypatch.setattr(memory, "SHARED_BELOW", 256)  # So temporaries are freed, as large ones are.
     fused, recipe = mlp(params_dtype=torch.bfloat16), PARTLY.get(name, name)
     unfused = Unfused(fused)
     for seed in range(3 if name == "delayed" else 1):

@@ -11,6 +11,7 @@ from narrowcast_backends.target import Target, Tile, Tiles
 _SMALL = Tiles(
     amax=Tile(32, 256, 8),
     quantize=Tile(64, 128, 8),
+    quantize_large=Tile(128, 128, 8, registers=128),
     quantize_heavy=Tile(64, 64, 8),
     dequantize=Tile(32, 128, 4),
     matmul=Tile(128, 64, 8, 3),

@@ -23,14 +23,12 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def finite_or_nan(x: tl.tensor) -> tl.tensor:
-    return tl.fma(x, 0.0, x)  # Zero times an infinity is NaN.
-
-
-@triton.jit
 def saturate(x: tl.tensor, s: tl.tensor, E: tl.constexpr, CLAMP: tl.constexpr) -> tl.tensor:
-    """`x * s`, or NaN if `x` is not finite. Without `CLAMP`, the conversion must saturate."""
-    return tl.fma(x, 0.0, tl.clamp(x * s, -E.max, E.max)) if CLAMP else finite_or_nan(x) * s
+    """`x * s`; NaN if `x` is not finite, since zero times such an `x` is NaN.
+
+    Without `CLAMP`, the conversion that follows must saturate.
+    """
+    return tl.fma(x, 0.0, tl.clamp(x * s, -E.max, E.max) if CLAMP else x * s)
 
 
 @triton.jit

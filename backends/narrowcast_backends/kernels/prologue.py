@@ -56,7 +56,9 @@ class Source(NamedTuple):
             "rows": spec.shape[0],
             "cols": Width(spec.shape[1]),
             "half": Width(shapes[0][1] // 2) if gated else None,
-            "FORMULA": Formula(type(prologue).__name__, prologue, dtype, starts, _keeps_zero(prologue)),
+            "FORMULA": Formula(
+                type(prologue).__name__, prologue, dtype, starts, _keeps_zero(prologue)
+            ),
         }
         return Source(spec, arguments)
 

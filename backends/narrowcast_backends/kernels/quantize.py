@@ -176,17 +176,19 @@ def quantize_kernel(
     elif scale_t is not None:
         _leave_note(scale_t, row, found_t, partials, left, top, c, r, stride_t, SECOND)
     if state is not None:
-        seen = tl.maximum(tl.max(tl.abs(elements.finite_or_nan(v))), 0.0)  # Both skip NaN.
+        seen = tl.maximum(tl.max(tl.abs(tl.fma(v, 0.0, v))), 0.0)  # Maxima skip NaN.
         tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
 
 
 def _tile(op: Quantize, target: Target) -> Tile:
     rows, cols = op.written
-    heavy = any(cast and (cast.packed or cast.hadamard or cast.stochastic) for cast in op.written)
-    tile = target.tiles.quantize_heavy if heavy else target.tiles.quantize
     high, wide = rows.block if rows else (0, 0)
     wide_t, high_t = cols.block if cols else (0, 0)
-    return tile._replace(rows=max(tile.rows, high, high_t), cols=max(tile.cols, wide, wide_t))
+    high, wide, tile = max(high, high_t), max(wide, wide_t), target.tiles.quantize
+    if any(cast and (cast.packed or cast.hadamard or cast.stochastic) for cast in op.written):
+        tile = target.tiles.quantize_heavy
+        return tile._replace(rows=max(tile.rows, high), cols=max(tile.cols, wide))
+    return tile if high <= tile.rows and wide <= tile.cols else target.tiles.quantize_large
 
 
 def _stride(codes: Buffer | None, note: Buffer | None) -> Width:

@@ -64,7 +64,7 @@ def store(
 
 @triton.jit
 def load_row(vector: tl.tensor, c: tl.tensor, cols: tl.tensor) -> tl.tensor:
-    return tl.load(vector + c, c < cols, 0.0).to(tl.float32)[None, :]
+    return tl.load(vector + c[None, :], c[None, :] < cols, 0.0).to(tl.float32)
 
 
 @triton.jit

@@ -7,6 +7,7 @@ from narrowcast_backends.target import Target, Tile, Tiles
 _CDNA = Tiles(
     amax=Tile(32, 256, 4),
     quantize=Tile(64, 128, 8),
+    quantize_large=Tile(128, 128, 8),
     quantize_heavy=Tile(64, 64, 4),
     dequantize=Tile(32, 128, 4),
     matmul=Tile(128, 128, 8, 2),

@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from narrowcast_backends.memory import plan_memory
 from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable
-from narrowcast_core.cast import round_up
 from narrowcast_core.host import Arrays
 
 # Private, and what Inductor's own code calls. Host time decides the speed of mid-sized layers.
@@ -18,28 +18,18 @@ _guards: Any = torch._C._dynamo.guards
 _raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
-_SCRATCH_ALIGNMENT = 256  # What cuBLASLt asks of its workspace.
 
+def _prepare(program: Program) -> tuple[int, list[int], list[Any]]:
+    """The memory plan. For each step: the layouts of the tensors to make, and what to free."""
 
-class _Memory(NamedTuple):
-    """Each result gets a tensor of its own. All other fresh buffers share one allocation."""
+    def layout(position: int) -> tuple[Any, ...]:
+        shape, dtype = program.fresh[position - len(program.operands)]
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return shape, strides, getattr(torch, dtype)
 
-    results: list[tuple[int, tuple[Any, ...]]]
-    scratch: int
-    offsets: list[int]
-
-
-def _plan_memory(program: Program) -> _Memory:
-    results, scratch, offsets = [], 0, []
-    for position, (shape, name) in enumerate(program.fresh, len(program.operands)):
-        dtype = getattr(torch, name)
-        offsets.append(scratch)
-        if position in program.results:
-            strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-            results.append((position, (shape, strides, dtype)))
-        else:
-            scratch += round_up(math.prod(shape) * dtype.itemsize, _SCRATCH_ALIGNMENT)
-    return _Memory(results, scratch, offsets)
+    scratch, offsets, born, dead = plan_memory(program, lambda name: getattr(torch, name).itemsize)
+    layouts = [[(position, layout(position)) for position in step] for step in born]
+    return scratch, offsets, list(zip(layouts, dead, strict=True))
 
 
 @functools.lru_cache(maxsize=64)
@@ -61,8 +51,8 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
             return launch(executable, arrays)
     program = executable.program
     if executable.prepared is None:
-        executable.prepared = _plan_memory(program)
-    results, scratch_size, offsets = executable.prepared
+        executable.prepared = _prepare(program)
+    scratch_size, offsets, steps = executable.prepared
 
     buffers, addresses = list(arrays), [0] * len(arrays)
     for i, x in enumerate(arrays):
@@ -77,12 +67,15 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
     base = 0 if scratch is None else scratch.data_ptr()
     addresses += [base + offset for offset in offsets]
     buffers += [None] * len(offsets)
-    for i, layout in results:
-        buffers[i] = result = empty(*layout)
-        addresses[i] = result.data_ptr()
     if program.table is not None:
         table = _table(tuple(addresses[: len(arrays)]), arrays[0].device, stream)
         addresses[program.table] = table.data_ptr()
     executable.runtime.activate(ordinal)
-    executable.run(ordinal, stream, addresses)
+    for (call, pick), (born, dead) in zip(executable.bind(ordinal), steps, strict=True):
+        for i, layout in born:
+            buffers[i] = empty(*layout)
+            addresses[i] = buffers[i].data_ptr()
+        call(stream, *pick(addresses))
+        for i in dead:
+            buffers[i] = None  # The allocator reuses it only for later work on this stream.
     return tuple([None if i is None else buffers[i] for i in program.results])
