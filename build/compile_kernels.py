@@ -29,10 +29,22 @@ from narrowcast_backends.rocm.targets import TARGETS as AMD
 from narrowcast_backends.target import Target
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.host import Spec, Specs
-from narrowcast_core.numerics.delayed import History
+from narrowcast_core.numerics.activations import from_name
+from narrowcast_core.numerics.delayed import GRAD, INPUT, WEIGHT, History
+from narrowcast_core.numerics.norms import Norm
+from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
+from narrowcast_core.ops.prologue import (
+    Activated,
+    ActivationGradient,
+    Added,
+    Normalized,
+    Prologue,
+    Stacked,
+)
 from narrowcast_core.ops.quantize import KEY, Quantize
 from narrowcast_core.ops.rope import Packing, Rope
 from narrowcast_core.ops.update_scales import UpdateScales
@@ -41,8 +53,19 @@ from narrowcast_core.recipes import RECIPES
 TARGETS = NVIDIA | AMD
 USUAL = "sm80", "sm89", "sm90", "sm100", "sm120", "gfx90a", "gfx942", "gfx950", "gfx1201"
 SIZE, STATE = 4096, Spec((3, 1026), "float32")
+MATRIX, VECTOR = Spec((SIZE, SIZE), "bfloat16"), Spec((SIZE,), "bfloat16")
+GATED, PAIRS = Spec((SIZE, 2 * SIZE), "bfloat16"), Spec((SIZE, 2), "float32")
 MAX_STACK = 8
 """Bytes. With registers to spare, ptxas may still park one pair around its division routine."""
+
+_NORM, _SWIGLU = Norm(True, 1e-5), from_name("swiglu")
+_FUSED: dict[str, tuple[int, Prologue, Specs, dict[str, Any]]] = {
+    "norm": (INPUT, Normalized(_NORM, "bfloat16"), (MATRIX, PAIRS, VECTOR, VECTOR), {}),
+    "gelu": (INPUT, Activated(from_name("gelu")), (MATRIX,), {}),
+    "swiglu": (INPUT, Activated(_SWIGLU), (GATED,), {"deferred": 1}),
+    "stacked": (WEIGHT, Stacked(), (MATRIX, MATRIX), {"deferred": 0}),
+    "swiglu gradient": (GRAD, ActivationGradient(_SWIGLU), (GATED, MATRIX), {"sums": "float32"}),
+}
 
 # What must show in the assembly. AMD's compiler silently emulates a type that the chip lacks.
 _CONVERSION = {
@@ -67,9 +90,9 @@ _BF16_PRODUCT = {"sm": r"mma\S*(\.bf16|kind::f16)", "gfx": r"v_(mfma|wmma)_f32_\
 _WIDE_LOAD = {"sm": r"ld\.global\.v4\.b32", "gfx": r"_load_(dwordx4|b128)"}
 _WIDE_STORE = {"sm": r"st\.global\.v4\.b32", "gfx": r"_store_(dwordx4|b128)"}
 _DIVISION = {"sm": r"div\.rn\.f32", "gfx": "v_div_fixup_f32"}
-# Flushed subnormals, approximate division, and a detour through fp16.
+# Flushed subnormals (outside a sigmoid), approximate division, and a detour through fp16.
 _BANNED = {
-    "sm": r"\.ftz|div\.(full|approx)|cvt\.r.\.f16\.f32",
+    "sm": r"(?<!ex2\.approx)(?<!rsqrt\.approx)\.ftz|div\.(full|approx)|cvt\.r.\.f16\.f32",
     "gfx": r"denorm_mode_32 [012]|v_cvt_f16_f32",
 }
 
@@ -81,22 +104,23 @@ def _for(table: dict[str, Any], arch: str) -> Any:
 def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     """Each recipe's ops. The usual ones reach every branch of every kernel between them."""
     usual = {
-        "delayed": ("g", "fprop"),
-        "current": ("x", "dgrad"),
-        "row": ("x",),
+        "delayed": ("swiglu gradient", "fprop"),
+        "current": ("stacked", "dgrad"),
+        "row": ("norm",),
         "block": ("x", "w", "fprop", "dequantize"),
-        "mxfp8": ("x",),
+        "mxfp8": ("gelu",),
         "mxfp4": ("w", "fprop"),
         "nvfp4": ("w", "g", "wgrad", "dequantize"),
     }
-    matrix = Spec((SIZE, SIZE), "bfloat16")
     for name, recipe in RECIPES.items():
         plan = Capabilities(arch).resolve(recipe, emulate=True)
         fprop, dgrad, wgrad = plan.products()
         ops: dict[str, tuple[Op, Specs]] = {}
-        pairs = (fprop.lhs, wgrad.rhs), (fprop.rhs, dgrad.rhs), (dgrad.lhs, wgrad.lhs)
-        for slot, (tensor, pair) in enumerate(zip("xwg", pairs, strict=True)):
-            ops[tensor] = Quantize(*pair, slot), (matrix, STATE, KEY, None, None)
+        for slot, (tensor, pair) in enumerate(zip("xwg", plan.pairs(), strict=True)):
+            ops[tensor] = Quantize(*pair, slot), (MATRIX, STATE, KEY, None, None)
+        for role, (slot, prologue, (first, *rest), options) in _FUSED.items():
+            op = Quantize(*plan.pairs()[slot], slot, prologue, **options)
+            ops[role] = op, (first, STATE, KEY, None, None, *rest)
         for role, product in ("fprop", fprop), ("dgrad", dgrad), ("wgrad", wgrad):
             sides = *product.lhs.stored(SIZE, SIZE), *product.rhs.stored(SIZE, SIZE)
             bias = Spec((SIZE,), "bfloat16") if role == "fprop" else None
@@ -106,6 +130,11 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
         for role in ops if everything else usual[name]:
             yield f"{name} {role}", *ops[role]
     yield "update", UpdateScales(History(), (448.0, 448.0, 0.0)), (STATE, STATE)
+    yield "norm", Normalize(_NORM, "bfloat16"), (MATRIX, VECTOR, VECTOR)
+    for cols in (SIZE, 8192, 16384) if everything else (SIZE,):
+        x, gain = Spec((SIZE, cols), "bfloat16"), Spec((cols,), "bfloat16")
+        yield "norm gradient", NormGradient(_NORM, ("bfloat16",) * 3), (x, x, PAIRS, gain, x)
+    yield "residual", Apply(Added()), (MATRIX, MATRIX)
     qkv, table = Spec((SIZE, 48, 128), "bfloat16"), Spec((SIZE, 128), "float32")
     yield "rope", Rope(packing=Packing(1, 32, 8)), (qkv, table, table)
     if everything:
@@ -122,7 +151,7 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
     if kernel == "amax_kernel":
         return [_for(_WIDE_LOAD, arch)]
-    if kernel == "rope_kernel":
+    if kernel in ("rope_kernel", "apply_kernel", "normalize_kernel", "norm_gradient_kernel"):
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel == "dequantize_kernel":
         return [_for(_WIDE_STORE, arch)]
@@ -174,9 +203,11 @@ def _faults(op: Op, launch: Launch, target: Target) -> tuple[list[str], str]:
     faults = [f"lacks {pattern}" for pattern in wanted if not re.search(pattern, text)]
     if banned := re.search(_for(_BANNED, target.arch), text):
         faults.append(f"holds {banned[0]}")
-    reads = len(re.findall(r"tt\.load .*ptr<bf16>", compiled.asm["ttgir"]))
-    if isinstance(op, Quantize) and reads > 1:
-        faults.append(f"reads its input {reads} times")
+    for what, pattern in ("reads", r"tt\.load .*ptr<bf16>"), ("activates", r"math\.exp2"):
+        # The compiler may choose to do the work again for the second layout.
+        written, done = (len(re.findall(pattern, compiled.asm[ir])) for ir in ("ttir", "ttgir"))
+        if done > written:
+            faults.append(f"{what} {done} times, not {written}")
     sizes, registers, spills = (_nvidia_facts if nvidia else _amd_facts)(compiled)
     # What the launcher passes: addresses, sizes, and Triton's two scratch pointers.
     if sizes != [8] * len(launch.buffers) + [4] * len(launch.sizes) + [8, 8]:

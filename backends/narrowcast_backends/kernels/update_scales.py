@@ -56,7 +56,8 @@ def update_scales_kernel(
     head = tl.arange(0, _HEAD)
     tl.store(heads + tl.program_id(0) * _HEAD + head, tl.load(row + head))
     tl.debug_barrier()
-    for which in tl.static_range(MAXIMA.count):
+    COUNT: tl.constexpr = MAXIMA.count
+    for which in tl.static_range(COUNT):
         if MAXIMA.tops[which] > 0:  # noqa: SIM102 (one is decided at compile time)
             if slot == which:
                 _advance(row, width, length, MAXIMA.tops[which], HEADROOM, MOST_RECENT, BLOCK)

@@ -2,26 +2,27 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from narrowcast.cli.check import rope_cases
+from narrowcast.cli.check import fused_cases, rope_cases
 from narrowcast_backends import dispatch
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.cast import Cast
 from narrowcast_core.formats import ELEMENTS
-from narrowcast_core.host import Array, Arrays, Host, Spec
+from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
 from narrowcast_core.numerics.delayed import AMAX, FITTED, GRAD, INPUT, MULTIPLIER, WEIGHT, History
 from narrowcast_core.ops.amax import Amax
+from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Op
-from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.quantize import STATE, SUMS, Quantize
 from narrowcast_core.ops.update_scales import UpdateScales
-from narrowcast_core.plan import Product, Recipe
+from narrowcast_core.plan import Plan, Product, Recipe
 from narrowcast_core.recipes import (
     RECIPES,
     Float8BlockScaling,
@@ -161,9 +162,32 @@ class Suite:
         into = self._values((m, n), dtype) if extra == "sum" else None
         return self._op(Matmul(product, dtype), (*sides, bias, into), PRODUCT_TOLERANCE)
 
-    def _rope(self, op: Op, specs: list[Spec]) -> str | None:
-        operands = tuple(self._values(*spec, seed=i) for i, spec in enumerate(specs))
-        return self._op(op, operands, rope_cases.TOLERANCE[specs[0].dtype])
+    def _each(self, specs: Sequence[Spec | None], odd: bool = False) -> Arrays:
+        return tuple(
+            spec and self._values(*spec, odd and i == 0, seed=i) for i, spec in enumerate(specs)
+        )
+
+    def _close(self, op: Op, specs: Sequence[Any], tolerances: Mapping[str, float]) -> str | None:
+        return self._op(op, self._each(specs), tolerances[specs[0].dtype])
+
+    def _fusion(self, op: Quantize, specs: Specs) -> str | None:
+        """The codes are exactly the reference's for the prologue's values, as computed here."""
+        run, move = self._framework.HOST.run, self._framework.move
+        x, *rest = (None if a is None else move(a) for a in self._each(specs, odd=True))
+        values, sums = run(Apply(op.prologue, op.sums), x, *rest)
+        on_cpu = self._framework.array(
+            self._framework.numpy(values), op.prologue.infer(specs).dtype
+        )
+        whole = Quantize(op.rows, op.cols, op.slot)
+        want = self._expected(whole, self._operands(whole, on_cpu))
+        state, key = (None if a is None else move(a) for a in self._operands(whole, x)[1:3])
+        got = list(run(op, x, state, key, None, None, *rest))
+        if op.deferred is not None:
+            copy = slice(3 * op.deferred, 3 * op.deferred + 3)
+            notes = [got[copy][1] if i == op.deferred else None for i in range(2)]
+            got[copy] = run(op.resume(op.deferred), x, None, key, *notes, *rest)[copy]
+        fault = self._compare(tuple(got[: STATE + 1]), want[: STATE + 1], 0)
+        return fault or self._compare((got[SUMS],), (sums,), fused_cases.TOLERANCE["float32"])
 
     def _update(self, rule: History) -> str | None:
         states = tuple(self._state(1500) * (i + 1) for i in range(3))
@@ -176,18 +200,17 @@ class Suite:
         with dispatch.using(self._reference):
             return self._compare(got, self._framework.train(recipe, *operands), PRODUCT_TOLERANCE)
 
-    def _plans(self) -> Iterator[tuple[str, Product, Product, Product]]:
-        for name, recipe in _RECIPES.items():
-            fprop, dgrad, wgrad = self._here.resolve(recipe, emulate=True).products()
-            yield name, fprop, dgrad, wgrad
+    def _plans(self, recipes: Mapping[str, Recipe] = _RECIPES) -> dict[str, Plan]:
+        return {name: self._here.resolve(recipe, emulate=True) for name, recipe in recipes.items()}
 
     def _cast_cases(self) -> Iterator[Case]:
         ops = {f"{c.format} {c.block} {c.scale}": Quantize(c, None) for c in _OTHER_CASTS}
-        for name, fprop, dgrad, wgrad in self._plans():
-            ops[f"{name} input"] = Quantize(fprop.lhs, wgrad.rhs, INPUT)
-            if fprop.rhs != fprop.lhs:
-                ops[f"{name} weight"] = Quantize(fprop.rhs, dgrad.rhs, WEIGHT)
-            ops[f"{name} gradient"] = Quantize(dgrad.lhs, wgrad.lhs, GRAD)
+        for name, plan in self._plans().items():
+            x, w, g = plan.pairs()
+            ops[f"{name} input"] = Quantize(*x, INPUT)
+            if w[0] != x[0]:
+                ops[f"{name} weight"] = Quantize(*w, WEIGHT)
+            ops[f"{name} gradient"] = Quantize(*g, GRAD)
         for name, op in ops.items():
             for (m, k, _), dtype in zip(
                 self._shapes, ("bfloat16", "float32", "float16"), strict=True
@@ -201,7 +224,8 @@ class Suite:
 
     def _product_cases(self) -> Iterator[Case]:
         ragged = self._shapes[1]
-        for name, fprop, dgrad, wgrad in self._plans():
+        for name, plan in self._plans().items():
+            fprop, dgrad, wgrad = plan.products()
             variants = (
                 (fprop, "bfloat16", "bias"),
                 (fprop, "float32", "bias"),
@@ -219,11 +243,19 @@ class Suite:
                 f"layer {name} {ragged}", partial(self._layer, recipe, ragged), portable=True
             )
 
+    def _fused_cases(self) -> Iterator[Case]:
+        shapes = self._shapes[0][:2], self._shapes[1][:2]
+        for name, op, specs in fused_cases.alone(*shapes):
+            yield Case(name, partial(self._close, op, specs, fused_cases.TOLERANCE))
+        for name, op, specs in fused_cases.fused(self._plans(RECIPES), *shapes):
+            yield Case(name, partial(self._fusion, op, specs))
+
     def __iter__(self) -> Iterator[Case]:
         yield from self._cast_cases()
         yield from self._product_cases()
         for name, op, specs in rope_cases.cases(self._shapes[1][0]):
-            yield Case(name, partial(self._rope, op, specs))
+            yield Case(name, partial(self._close, op, specs, rope_cases.TOLERANCE))
+        yield from self._fused_cases()
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
                 yield Case(f"update scales, history {rule.length}", partial(self._update, rule))
