@@ -32,8 +32,7 @@ def training(layer: Any, size: int, recipe: Recipe | None = None) -> Variant:
                 y = layer(x)
         y.backward(g)
 
-    step()
-    return Variant(step, {"launches": len(launches)})
+    return Variant(step, lambda: {"launches": len(launches)})
 
 
 def main() -> None:

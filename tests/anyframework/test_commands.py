@@ -1,5 +1,6 @@
 """The `narrowcast` command, as users run it."""
 
+import itertools
 import json
 import math
 import textwrap
@@ -162,10 +163,22 @@ def test_check_passes_and_then_catches_a_wrong_kernel(capsys, monkeypatch, frame
 
 
 def test_bench_times_each_recipe_beside_its_baseline(capsys, monkeypatch, framework_name):
-    for name in "LINEAR_ON_CPU", "LINEAR_ON_GPU":
-        monkeypatch.setattr(workload, name, ((64, 64, 64),))
+    for name in "ON_CPU", "ON_GPU":
+        monkeypatch.setattr(workload, name, workload.INTERPRETED)
     monkeypatch.setattr(workload, "ROUNDS", 1)
-    baseline, *rest = report_of(capsys, "bench", "--framework", framework_name)["results"]
-    assert [result["variant"] for result in rest[:7]] == list(RECIPES)
-    for result in rest[:7]:
+    monkeypatch.setattr(workload, "_BURST_SECONDS", 0)
+    choice = (
+        "--framework",
+        framework_name,
+        "--recipe",
+        "row",
+        "--workload",
+        "linear",
+        "mlp",
+        "block",
+    )
+    results = report_of(capsys, "bench", *choice)["results"]
+    pairs = [pair for pair in itertools.pairwise(results) if pair[1]["variant"] == "row"]
+    assert len(pairs) == {"torch": 3, "jax": 2}[framework_name]
+    for baseline, result in pairs:
         assert result["speedup"] == pytest.approx(baseline["microseconds"] / result["microseconds"])

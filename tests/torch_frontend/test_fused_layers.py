@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast.torch as te
 from narrowcast import Cast
+from narrowcast.cli.bench import llama, workload
 from narrowcast.recipe import Plan, Product
 from narrowcast.torch import _functional
 from narrowcast.torch._host import HOST
@@ -391,3 +392,16 @@ def test_copies_carry_on_alike():
 def test_bad_input_is_named(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_the_benchmarks_blocks_compute_the_same():
+    block = workload.INTERPRETED.block
+    with DEVICE:
+        theirs, ours, x = (
+            trained(llama.StockBlock(block)),
+            llama.FusedBlock(block),
+            randn(2, 16, 32),
+        )
+    values = torch.nn.utils.parameters_to_vector(theirs.parameters())
+    torch.nn.utils.vector_to_parameters(values, ours.parameters())
+    assert_close(ours(x), theirs(x))

@@ -14,6 +14,8 @@ _COLUMNS = {
     "speedup": ("speed-up", ".2f"),
     "terabytes_per_second": ("TB/s", ".2f"),
     "mebibytes_held": ("MiB held", ".1f"),
+    "mebibytes_after_forward": ("MiB after forward", ",.0f"),
+    "mebibytes_at_peak": ("MiB at peak", ",.0f"),
     "first_call_seconds": ("first call, s", ".2f"),
     "error": ("", ""),
 }
@@ -24,16 +26,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--portable", action="store_true", help="use the framework's product, as ROCm does"
     )
+    for option, choices in ("--workload", workload.KINDS), ("--recipe", list(RECIPES)):
+        parser.add_argument(
+            option, nargs="+", choices=choices, default=choices, help="default: all"
+        )
 
 
-def _measure(framework: str) -> list[dict[str, Any]]:
+def _measure(framework: str, options: argparse.Namespace) -> list[dict[str, Any]]:
     dispatcher, device = dispatch.current(), _frameworks.device(framework)
     here, on_gpu = dispatcher.capabilities(device), device.kind == "gpu"
-    shapes = workload.LINEAR_ON_GPU if on_gpu else workload.LINEAR_ON_CPU
-    if dispatcher.interpreted:
-        shapes = workload.LINEAR_INTERPRETED
+    sizes = workload.ON_GPU if on_gpu else workload.ON_CPU
     workloads = _frameworks.load("bench", framework).workloads(
-        shapes, "bfloat16" if on_gpu else "float32", RECIPES
+        options.workload,
+        workload.INTERPRETED if dispatcher.interpreted else sizes,
+        "bfloat16" if on_gpu else "float32",
+        {name: RECIPES[name] for name in options.recipe},
     )
     native = {name: on_gpu and here.supports(recipe).native for name, recipe in RECIPES.items()}
     return [
@@ -52,7 +59,7 @@ def _measure(framework: str) -> list[dict[str, Any]]:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     frameworks = _frameworks.choose(options.framework)
     with dispatch.using(dispatch.current().portable() if options.portable else dispatch.current()):
-        results = [result for framework in frameworks for result in _measure(framework)]
+        results = [result for framework in frameworks for result in _measure(framework, options)]
     return info.machine() | {"portable": options.portable, "results": results}
 
 
@@ -71,4 +78,5 @@ def render(report: dict[str, Any]) -> str:
             for result in results
         ]
         tables.append(table([[title, *(_COLUMNS[key][0] for key in keys)], *rows]))
-    return "\n\n".join([info.describe(report), *tables])
+    nothing = "Nothing was timed: block needs PyTorch, and quantize needs it on a GPU."
+    return "\n\n".join([info.describe(report), *(tables or [nothing])])

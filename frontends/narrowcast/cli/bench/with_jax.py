@@ -1,24 +1,49 @@
 """The workloads, in jitted JAX. A first call's time is mostly the time to compile."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 from flax import linen as nn
 
 import narrowcast.jax as te
-from narrowcast.cli.bench.workload import Variant, Workload, linear_name
+from narrowcast.cli.bench.workload import Sizes, Variant, Workload, linear_name
 from narrowcast.recipe import Recipe
 
+_MLP_ROWS = 4096
+"""At most: the size at which Transformer Engine's and Flax's MLPs were timed."""
 
-def _linear(shape: tuple[int, int, int], dtype: str, recipes: Mapping[str, Recipe]) -> Workload:
-    rows, inputs, outputs = shape
-    keys = jax.random.split(jax.random.key(0), 3)
-    x, g = (
-        jax.random.normal(keys[0], (rows, inputs), dtype),
-        jax.random.normal(keys[1], (rows, outputs), dtype),
-    )
+
+def _stock_linear(outputs: int, dtype: str, **options: Any) -> nn.Module:
+    return nn.Dense(outputs, use_bias=False, dtype=dtype, param_dtype=dtype, **options)
+
+
+class _StockMLP(nn.Module):
+    inner: int
+    dtype: str
+    dot_general_cls: Any = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> Any:
+        dense = functools.partial(
+            _stock_linear, dtype=self.dtype, dot_general_cls=self.dot_general_cls
+        )
+        normed = nn.RMSNorm(dtype=self.dtype, param_dtype=self.dtype)(x)
+        return dense(x.shape[-1])(nn.silu(dense(self.inner)(normed)) * dense(self.inner)(normed))
+
+
+def _versus(
+    name: str,
+    stock: Callable[..., nn.Module],
+    ours: nn.Module,
+    shape: tuple[int, int, int],
+    dtype: str,
+    recipes: Mapping[str, Recipe],
+) -> Workload:
+    (rows, inputs, outputs), keys = shape, jax.random.split(jax.random.key(0), 3)
+    x = jax.random.normal(keys[0], (rows, inputs), dtype)
+    g = jax.random.normal(keys[1], (rows, outputs), dtype)
 
     def training(layer: nn.Module, recipe: Recipe | None = None) -> Variant:
         quantized = functools.partial(te.autocast, recipe is not None, recipe, emulate=True)
@@ -26,24 +51,33 @@ def _linear(shape: tuple[int, int, int], dtype: str, recipes: Mapping[str, Recip
         @jax.jit
         def step(variables: Any, x: jax.Array, g: jax.Array) -> Any:
             with quantized():
-                y, pullback = jax.vjp(layer.apply, variables, x)
+                y, pullback = jax.vjp(lambda *a: jax.tree.leaves(layer.apply(*a))[0], variables, x)
             return y, pullback(g)
 
         with quantized():  # Under jit the layer's own result is dropped, and so never computed.
             variables = jax.jit(layer.init)(keys[2], x)
-        return Variant(functools.partial(step, variables, x, g), {})
+        return Variant(functools.partial(step, variables, x, g))
 
-    stock = functools.partial(nn.Dense, outputs, use_bias=False, dtype=dtype, param_dtype=dtype)
-    ours = te.flax.DenseGeneral(outputs, use_bias=False, dtype=dtype)
     variants: dict[str, Callable[[], Variant]] = {dtype: lambda: training(stock())}
     variants |= {
         name: functools.partial(training, ours, recipe) for name, recipe in recipes.items()
     }
     variants["Flax FP8"] = lambda: training(stock(dot_general_cls=nn.Fp8DotGeneral))
-    return Workload(linear_name(shape), variants, jax.block_until_ready, peers=("Flax FP8",))
+    return Workload(name, variants, jax.block_until_ready, peers=("Flax FP8",))
 
 
 def workloads(
-    shapes: tuple[tuple[int, int, int], ...], dtype: str, recipes: Mapping[str, Recipe]
+    kinds: Collection[str], sizes: Sizes, dtype: str, recipes: Mapping[str, Recipe]
 ) -> Iterator[Workload]:
-    return (_linear(shape, dtype, recipes) for shape in shapes)
+    for shape in sizes.linear if "linear" in kinds else ():
+        stock = functools.partial(_stock_linear, shape[2], dtype)
+        ours = te.flax.DenseGeneral(shape[2], use_bias=False, dtype=dtype)
+        yield _versus(linear_name(shape), stock, ours, shape, dtype, recipes)
+    if "mlp" in kinds:
+        block = sizes.block._replace(sequences=1, length=min(sizes.block.rows, _MLP_ROWS))
+        fused = te.flax.LayerNormMLP(
+            block.inner, layernorm_type="rmsnorm", activations=("silu", "linear"), dtype=dtype
+        )
+        plain = functools.partial(_StockMLP, block.inner, dtype)
+        shape = block.rows, block.hidden, block.hidden
+        yield _versus(block.mlp_name, plain, fused, shape, dtype, recipes)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast._extras import installed
-from narrowcast.cli.bench import workload
-from narrowcast.cli.bench.workload import Variant, Workload
+from narrowcast.cli.bench import llama, workload
+from narrowcast.cli.bench.workload import Sizes, Variant, Workload
 from narrowcast.recipe import Product, Recipe
 from narrowcast.torch._delayed import fresh_state
 from narrowcast.torch._host import HOST, capabilities, default_device
@@ -25,57 +25,95 @@ def _wait(_: Any) -> None:
         torch.cuda.synchronize()
 
 
-def _training(
-    layer: Any, x: Tensor, g: Tensor, context: Callable[[], Any], eager: bool = True
-) -> Variant:
-    weight = next(layer.parameters())
-
-    def step() -> None:
-        x.grad = weight.grad = None
-        with context():
-            y = layer(x)
-        y.backward(g)
-
+def _saved(step: Callable[[], None]) -> dict[str, float]:
     held: list[int] = []
 
     def count(saved: Tensor) -> Tensor:
         held.append(saved.nbytes)
         return saved
 
-    if not eager:
-        return Variant(step, {})
     with torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
         step()
-    return Variant(step, {"mebibytes_held": sum(held) / 2**20})
+    return {"mebibytes_held": sum(held) / 2**20}
 
 
-def _linear(shape: tuple[int, int, int], dtype: str, recipes: Mapping[str, Recipe]) -> Workload:
-    rows, inputs, outputs = shape
-    like: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": default_device()}
-    x, g = torch.randn(rows, inputs, requires_grad=True, **like), torch.randn(rows, outputs, **like)
-    stock = functools.partial(torch.nn.Linear, inputs, outputs, bias=False, **like)
-
-    def ours(recipe: Recipe) -> Variant:
-        layer = te.Linear(inputs, outputs, bias=False, params_dtype=like["dtype"])
-        return _training(layer, x, g, functools.partial(te.autocast, recipe=recipe, emulate=True))
-
-    def torchao(name: str) -> Variant:
-        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
-
-        config = Float8LinearConfig.from_recipe_name(name)
-        layer = convert_to_float8_training(torch.nn.Sequential(stock()), config=config)
-        return _training(
-            torch.compile(layer, dynamic=False), x, g, contextlib.nullcontext, eager=False
-        )
-
-    torch.compiler.reset()  # Past a few shapes, Dynamo would give up and leave torchao eager.
-    variants: dict[str, Callable[[], Variant]] = {
-        dtype: lambda: _training(stock(), x, g, contextlib.nullcontext)
+def _allocated(forward: Callable[[], Any], backward: Callable[[Any], None]) -> dict[str, float]:
+    """What a step adds to its input, weights and output gradient. It must have run once."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    y = forward()
+    held = torch.cuda.memory_allocated()
+    backward(y)
+    return {
+        "mebibytes_after_forward": (held - before) / 2**20,
+        "mebibytes_at_peak": (torch.cuda.max_memory_allocated() - before) / 2**20,
     }
-    variants |= {name: functools.partial(ours, recipe) for name, recipe in recipes.items()}
+
+
+def _training(
+    layer: Any, x: Tensor, g: Tensor, context: Callable[[], Any], count_saved: bool
+) -> Variant:
+    leaves = [x, *layer.parameters()]
+
+    def forward() -> Any:
+        with context():
+            return layer(x)
+
+    def backward(y: Any) -> None:
+        y.backward(g)
+        for leaf in leaves:
+            leaf.grad = None
+
+    def step() -> None:
+        backward(forward())
+
+    def memory() -> dict[str, float]:
+        facts = _allocated(forward, backward) if x.is_cuda else {}
+        return facts | (_saved(step) if count_saved else {})
+
+    return Variant(step, memory)
+
+
+def _versus(
+    name: str,
+    stock: Callable[[], torch.nn.Module],
+    ours: Callable[[], torch.nn.Module],
+    shapes: tuple[tuple[int, ...], tuple[int, ...]],
+    dtype: str,
+    recipes: Mapping[str, Recipe],
+    fused: bool,
+) -> Workload:
+    """`shapes` are the input's and the output's. A fused layer also meets the compiler."""
+    like: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": default_device()}
+    x, g = torch.randn(shapes[0], requires_grad=True, **like), torch.randn(shapes[1], **like)
+
+    def built(make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
+        with x.device:
+            return make().to(x.dtype)
+
+    def quantized(recipe: Recipe) -> Variant:
+        context = functools.partial(te.autocast, recipe=recipe, emulate=True)
+        return _training(built(ours), x, g, context, not fused)
+
+    def compiled(torchao: str | None) -> Variant:
+        layer: Any = torch.nn.Sequential(built(stock))
+        if torchao:
+            from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+            config = Float8LinearConfig.from_recipe_name(torchao)
+            layer = convert_to_float8_training(layer, config=config)
+        return _training(torch.compile(layer, dynamic=False), x, g, contextlib.nullcontext, False)
+
+    torch.compiler.reset()  # Past a few shapes, Dynamo would give up and leave the peers eager.
+    variants: dict[str, Callable[[], Variant]] = {
+        dtype: lambda: _training(built(stock), x, g, contextlib.nullcontext, not fused)
+    }
+    variants |= {name: functools.partial(quantized, recipe) for name, recipe in recipes.items()}
     theirs = ("tensorwise", "rowwise") if x.is_cuda and installed("torchao") else ()
-    peers = {f"torchao {name}, compiled": functools.partial(torchao, name) for name in theirs}
-    return Workload(workload.linear_name(shape), variants | peers, _wait, peers=tuple(peers))
+    peers = {f"torchao {name}, compiled": functools.partial(compiled, name) for name in theirs}
+    if fused and x.is_cuda:
+        peers[f"{dtype}, compiled"] = functools.partial(compiled, None)
+    return Workload(name, variants | peers, _wait, peers=tuple(peers))
 
 
 def _quantize(shape: tuple[int, int]) -> Workload:
@@ -86,17 +124,31 @@ def _quantize(shape: tuple[int, int]) -> Workload:
         cast = capabilities().resolve(Plan(Product(cast, cast), None, None), emulate=True).fprop.lhs
         state = fresh_state(x.device) if cast.delayed else None
         return Variant(
-            functools.partial(HOST.run, Quantize(cast, cast), x, state, None, None, None), {}
+            functools.partial(HOST.run, Quantize(cast, cast), x, state, None, None, None)
         )
 
-    variants: dict[str, Callable[[], Variant]] = {"copy": lambda: Variant(x.clone, {})}
+    variants: dict[str, Callable[[], Variant]] = {"copy": lambda: Variant(x.clone)}
     variants |= {name: functools.partial(ours, cast) for name, cast in workload.QUANTIZERS.items()}
     return Workload(f"quantize {shape[0]} x {shape[1]}", variants, _wait, moved=2 * x.nbytes)
 
 
 def workloads(
-    shapes: tuple[tuple[int, int, int], ...], dtype: str, recipes: Mapping[str, Recipe]
+    kinds: Collection[str], sizes: Sizes, dtype: str, recipes: Mapping[str, Recipe]
 ) -> Iterator[Workload]:
-    yield from (_linear(shape, dtype, recipes) for shape in shapes)
-    if torch.cuda.is_available():
+    for shape in sizes.linear if "linear" in kinds else ():
+        rows, inputs, outputs = shape
+        stock = functools.partial(torch.nn.Linear, inputs, outputs, bias=False)
+        ours = functools.partial(te.Linear, inputs, outputs, bias=False)
+        name, shapes = workload.linear_name(shape), ((rows, inputs), (rows, outputs))
+        yield _versus(name, stock, ours, shapes, dtype, recipes, fused=False)
+    block = sizes.block
+    batch = block.sequences, block.length, block.hidden
+    for kind, name, layers in (
+        ("mlp", block.mlp_name, (llama.StockMLP, llama.fused_mlp)),
+        ("block", "Llama block {} x {} x {}".format(*batch), (llama.StockBlock, llama.FusedBlock)),
+    ):
+        if kind in kinds:
+            theirs, mine = (functools.partial(layer, block) for layer in layers)
+            yield _versus(name, theirs, mine, (batch, batch), dtype, recipes, fused=True)
+    if "quantize" in kinds and torch.cuda.is_available():
         yield _quantize(workload.QUANTIZE_SHAPE)

@@ -10,10 +10,40 @@ from narrowcast_core.cast import Cast
 ROUNDS = 7
 _BURST_SECONDS = 0.1
 
-LINEAR_ON_GPU = (16384, 4096, 14336), (16384, 4096, 4096), (4096, 4096, 4096), (128, 128, 128)
-"""Rows, inputs and outputs. The last is so small that it measures the host."""
-LINEAR_ON_CPU = ((1024, 1024, 1024),)
-LINEAR_INTERPRETED = ((32, 32, 32),)
+
+class Block(NamedTuple):
+    """A Llama block and its batch. Its MLP is also a workload by itself."""
+
+    sequences: int
+    length: int
+    hidden: int
+    inner: int
+    heads: int
+    groups: int
+
+    @property
+    def rows(self) -> int:
+        return self.sequences * self.length
+
+    @property
+    def mlp_name(self) -> str:
+        return f"RMSNorm + SwiGLU MLP {self.rows} x {self.hidden} x {self.inner}"
+
+
+class Sizes(NamedTuple):
+    linear: tuple[tuple[int, int, int], ...]
+    """Rows, inputs and outputs."""
+    block: Block
+
+
+ON_GPU = Sizes(
+    # The last is so small that it measures the host.
+    ((16384, 4096, 14336), (16384, 4096, 4096), (4096, 4096, 4096), (128, 128, 128)),
+    Block(4, 4096, 4096, 14336, 32, 8),  # Llama-3-8B's.
+)
+ON_CPU = Sizes(((1024, 1024, 1024),), Block(2, 256, 512, 1792, 8, 2))
+INTERPRETED = Sizes(((32, 32, 32),), Block(2, 16, 32, 64, 2, 1))
+KINDS = "linear", "mlp", "block", "quantize"
 QUANTIZE_SHAPE = 16384, 14336
 QUANTIZERS = {
     "delayed": Cast("e4m3", scale="delayed"),
@@ -25,7 +55,8 @@ QUANTIZERS = {
 
 class Variant(NamedTuple):
     step: Callable[[], Any]
-    facts: dict[str, Any]
+    facts: Callable[[], dict[str, Any]] = dict
+    """What else there is to measure, once the step has run."""
 
 
 class Workload(NamedTuple):
@@ -57,7 +88,7 @@ def race(workload: Workload) -> dict[str, dict[str, Any]]:
             step, facts = build()
             first = _burst(workload, step, 1)
             bursts[name] = step, max(1, round(_BURST_SECONDS / _burst(workload, step, 3)))
-            results[name] = facts | {"first_call_seconds": first}
+            results[name] = facts() | {"first_call_seconds": first}
         except Exception as error:
             if name not in workload.peers:
                 raise

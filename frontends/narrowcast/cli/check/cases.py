@@ -83,6 +83,8 @@ def difference(got: Any, want: Any, tolerance: float = 0) -> str | None:
     if not tolerance:
         wrong = int(((got != want) | (np.signbit(got) != np.signbit(want))).sum())
         return f"{wrong} of {want.size} values differ" if wrong else None
+    infinite = np.isinf(want) & (got == want)
+    got, want = got[~infinite], want[~infinite]
     error = np.linalg.norm(got.astype(float) - want) / (np.linalg.norm(want.astype(float)) or 1)
     return None if error <= tolerance else f"relative error {error:.2g}, over {tolerance:g}"
 
