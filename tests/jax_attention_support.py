@@ -1,5 +1,7 @@
 """Runs the oracle's cases through dot_product_attention."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,10 @@ from attention_oracle import packing
 from narrowcast.jax.attention import SequenceDescriptor, dot_product_attention
 
 GAP = 1
+quick_jit = functools.partial(
+    jax.jit,
+    compiler_options={"xla_backend_optimization_level": 0},
+)
 
 
 def _descriptor(case, form, hidden):
@@ -69,7 +75,7 @@ def run(case, form="lengths", dtype=np.float32):
     """What `assert_matches` takes."""
     operands, grad, hidden = case.arrays()
 
-    @jax.jit
+    @quick_jit
     def step(operands, grad, descriptor):
         out, pullback, largest = jax.vjp(
             lambda *xs: function(case, form)(*xs, descriptor), *operands, has_aux=True

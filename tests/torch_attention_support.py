@@ -1,15 +1,46 @@
 """Runs the oracle's cases through DotProductAttention."""
 
+import contextlib
+import warnings
+
 import numpy as np
+import pytest
 import torch
+from torch.nn.attention import flex_attention
 
 import narrowcast.torch as te
+import torch_flash_model
 from attention_oracle import GROUPS, HEADS, packing
+from narrowcast.torch.attention import _flex, _kernels
 from torch_support import DEVICE
 
 
 def tensor(x, dtype=None):
     return torch.tensor(x, dtype=dtype, device=DEVICE)
+
+
+def _as_on_a_gpu(*arguments, apply=flex_attention._apply_kernel_options):
+    """Flex attention refuses a CPU its statistics, though its unfused form has them."""
+    return apply(*[torch.empty(0, device="meta")] * 3, *arguments[3:])
+
+
+@contextlib.contextmanager
+def on_kernel(kernel):
+    """Sends every call to one kernel. A CPU gets a model of "varlen", and "flex" unfused."""
+    with contextlib.ExitStack() as stack:
+        patch = stack.enter_context(pytest.MonkeyPatch.context()).setattr
+        patch(_kernels, "choose", lambda call, device: kernel)
+        if DEVICE.type != "cpu" and kernel == "varlen":
+            pytest.skip("the real kernel takes no float32")
+        if DEVICE.type == "cpu" and kernel == "varlen":
+            stack.enter_context(torch_flash_model.installed())
+        if DEVICE.type == "cpu" and kernel == "flex":
+            patch(flex_attention, "_validate_device", lambda *_: None)
+            patch(flex_attention, "_apply_kernel_options", _as_on_a_gpu)
+            patch(_flex, "_compiled", lambda call: _flex._attend)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "flex_attention called without")
+        yield
 
 
 def layer_for(case, layout, **options):

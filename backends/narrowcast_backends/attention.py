@@ -23,6 +23,7 @@ class Site(NamedTuple):
     framework: str
     device: Device
     deterministic: bool = False
+    """For JAX. PyTorch's kernels read that framework's setting themselves."""
     obstacles: tuple[tuple[str, str], ...] = ()
     """Kernels that the framework cannot offer here, each with the reason."""
 
@@ -59,11 +60,15 @@ def _lacks(call: Call, *features: str) -> Objections:
     yield from (f"it takes no {feature}" for feature in features if asked[feature])
 
 
-def _tensor_cores(call: Call, site: Site) -> Objections:
+def _recent_gpu(site: Site) -> Objections:
     if not site.gpu:
         yield "it needs a GPU"
     if 0 < site.sm < 80:
         yield f"it needs sm80 or later, not {site.device.arch}"
+
+
+def _tensor_cores(call: Call, site: Site) -> Objections:
+    yield from _recent_gpu(site)
     if call.dtype == "float32":
         yield "it needs float16 or bfloat16, not float32"
 
@@ -97,6 +102,8 @@ def _sdpa(call: Call, site: Site) -> Objections:
         yield from (f"with grouped or odd heads {reason}" for reason in _flash(call, site))
         if call.key_size != call.value_size:
             yield "with grouped or odd heads it needs keys and values of one size"
+        if call.causal and not call.square:
+            yield "with grouped or odd heads its causal mask needs as many keys as queries"
 
 
 def _varlen(call: Call, site: Site) -> Objections:
@@ -119,15 +126,10 @@ def _sdpa_expanded(call: Call, site: Site) -> Objections:
 
 
 def _flex(call: Call, site: Site) -> Objections:
-    if not site.gpu:
-        yield "it needs a GPU"
-    if 0 < site.sm < 80:
-        yield f"it needs sm80 or later, not {site.device.arch}"
-    yield from _lacks(call, "dropout")
+    yield from _recent_gpu(site)
+    yield from _lacks(call, "bias", "dropout")  # It sums a bias's gradient in no fixed order.
     if (size := max(call.key_size, call.value_size)) > 256:
         yield f"its tiles hold heads at most 256 wide, not {size}"
-    if call.bias_array and site.deterministic:
-        yield "it sums the gradient of a bias in no fixed order"
 
 
 def _cudnn(call: Call, site: Site) -> Objections:

@@ -35,12 +35,21 @@ def obstacle() -> str:
     return ""
 
 
+@torch.library.custom_op("narrowcast::stored", mutates_args=())
+def _stored(x: Tensor) -> Tensor:
+    """A copy in memory. Inductor would otherwise paste what computes `x` into the kernel's rule."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_stored.register_fake(lambda x: x.new_empty(x.shape))
+
+
 def _whole_blocks(tokens: Tokens, batch: int) -> Tokens:
     segment = torch.zeros_like(tokens.position) if tokens.segment is None else tokens.segment
     size = segment.shape[1]
     more = 0, (size + BLOCK - 1) // BLOCK * BLOCK - size
     filled = Tokens(pad(tokens.position, more), pad(segment, more, value=PADDING))
-    return filled.map(lambda a: a.expand(batch, -1).contiguous())
+    return filled.map(lambda a: _stored(a.expand(batch, -1)))
 
 
 def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -55,7 +64,7 @@ def _reader(x: Tensor | None) -> Callable[..., Any]:
     if x is None:
         return lambda *index: None
     axes = [axis for axis in range(4) if x.shape[axis] != 1] or [0]
-    dense = x.reshape([x.shape[axis] for axis in axes])
+    dense = _stored(x.reshape([x.shape[axis] for axis in axes]))
     if dense.numel() == 1:
         return lambda *index: dense[index[0] * 0]
     return lambda *index: dense[tuple(index[axis] for axis in axes)]
@@ -65,7 +74,7 @@ def _attend(call: Call, x: Operands) -> Result:
     x = located(ARITHMETIC, call, x)
     batch = x.query.shape[0]
     queries, keys = _whole_blocks(x.queries, batch), _whole_blocks(x.keys, batch)
-    hidden, bias, slope = _reader(x.hidden), _reader(x.bias), _reader(x.slopes)
+    hidden, slope = _reader(x.hidden), _reader(x.slopes)
 
     def pair(b: Tensor, i: Tensor, j: Tensor) -> tuple[Tokens, Tokens]:
         return queries.map(lambda a: a[b, i]), keys.map(lambda a: a[b, j])
@@ -74,7 +83,7 @@ def _attend(call: Call, x: Operands) -> Result:
         return visible(call, *pair(b, i, j), hidden(b, h, i, j))
 
     def score_mod(logit: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Any:
-        return biased(call, logit, *pair(b, i, j), bias(b, h, i, j), slope(b, h, i, j))
+        return biased(call, logit, *pair(b, i, j), None, slope(b, h, i, j))
 
     blocks = (tokens.map(lambda a: a.unflatten(1, (-1, BLOCK))) for tokens in (queries, keys))
     some, every = visible_blocks(ARITHMETIC, call, *blocks)
@@ -92,7 +101,7 @@ def _attend(call: Call, x: Operands) -> Result:
         q,
         k,
         v,
-        None if call.bias == "no_bias" else score_mod,
+        score_mod if call.bias == "alibi" else None,
         block_mask,
         call.scale,
         enable_gqa=call.heads != call.groups,

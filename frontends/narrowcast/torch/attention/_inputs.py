@@ -105,7 +105,7 @@ def slopes(bias_type: str, given: Tensor | None, q: Tensor, sides: Sides | None)
         return None
     heads, count = q.shape[2], q.shape[0] if sides is None else len(sides[0].bounds) - 1
     if given is None:
-        given = torch.tensor(alibi_slopes(int(heads)), dtype=torch.float32)
+        given = torch.tensor(alibi_slopes(int(heads)), dtype=torch.float32, device="cpu")
     if given.shape != (heads,) and given.shape != (count, heads):
         raise ValueError(
             f"alibi_slopes must have shape {[heads]} or {[count, heads]}; got {list(given.shape)}"

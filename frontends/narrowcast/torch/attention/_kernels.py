@@ -20,7 +20,7 @@ def _site(device: torch.device) -> Site:
         flash = cuda.is_flash_attention_available() and cuda.flash_sdp_enabled()
         off = "" if flash else "PyTorch's FlashAttention is absent or disabled"
         obstacles = ("varlen", off), ("flex", _flex.obstacle())
-    return Site("torch", describe(device), torch.are_deterministic_algorithms_enabled(), obstacles)
+    return Site("torch", describe(device), obstacles=obstacles)
 
 
 @torch.compiler.assume_constant_result

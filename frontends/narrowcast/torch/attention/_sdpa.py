@@ -10,6 +10,9 @@ from narrowcast_core.attention.call import Call
 from narrowcast_core.attention.operands import Operands
 from narrowcast_core.attention.visibility import biased, crossed, located, visible
 
+_CPU_VECTOR = 64
+"""With fewer keys than fill a vector, the CPU's kernel turns a row of NaN logits into zeros."""
+
 
 def _run(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> Tensor:
     return torch.nn.functional.scaled_dot_product_attention(
@@ -26,7 +29,12 @@ def _run(call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, group
 
 def direct(call: Call, x: Operands) -> Tensor:
     q, k, v = (widened(a, 0) for a in (x.query, x.key, x.value))
-    return _run(call, q, k, v, None, call.heads != call.groups)
+    out = _run(call, q, k, v, None, call.heads != call.groups)
+    if q.device.type == "cpu" and k.shape[1] < _CPU_VECTOR:
+        # The first key is the one that every query sees.
+        first = k.detach()[:, :1].repeat_interleave(call.heads // call.groups, 2)
+        out = out + (q.detach() * 0 + first * 0).sum(3, keepdim=True)
+    return out
 
 
 def expanded(call: Call, x: Operands) -> Tensor:

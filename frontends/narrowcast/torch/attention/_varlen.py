@@ -56,9 +56,10 @@ class _Flash(torch.autograd.Function):
         )
         if sinks is not None:  # `lse` is [heads, tokens], and infinite where nothing is seen.
             total = torch.logaddexp(lse, sinks[:, None])
-            out = out.mul_(torch.where(lse.isinf(), 1, (lse - total).exp()).T[:, :, None])
-            lse = total
-        out = out.masked_fill_(_spare(q, q_bounds), 0)
+            share = torch.where(lse.isinf(), 1, (lse - total).exp())
+            out, lse = (out * share.T[:, :, None]).to(q.dtype), total
+        # Not in place: compiled by PyTorch 2.11, the gradients would be zero.
+        out = out.masked_fill(_spare(q, q_bounds), 0)
         ctx.save_for_backward(q, k, v, sinks, out, lse, q_bounds, k_bounds, seed, offset)
         return out  # type: ignore[no-any-return]
 
