@@ -14,6 +14,7 @@ from jax.experimental import checkify
 import jax_plain_model as plain
 import narrowcast.jax as te
 import oracle
+from jax_quick import jit
 from jax_support import amaxes, assert_equal, assert_same_up_to_summation, quantized, step
 from narrowcast.jax import flax as linen
 from narrowcast.recipe import DelayedScaling
@@ -54,7 +55,7 @@ def loaded(make, params):
 
 
 def assert_matches(ours, theirs, g, *operands):
-    got, want = jax.jit(lambda *xs: [step(f)(*xs) for f in (ours, theirs)])(g, *operands)
+    got, want = jit(lambda *xs: [step(f)(*xs) for f in (ours, theirs)])(g, *operands)
     assert_same_up_to_summation(got, want)
 
 
@@ -128,9 +129,9 @@ def test_cached_decoding_matches_the_full_pass(name):
     (options, _), rest = BLOCKS[name], others(name)
     layer = Layer(**options)
     variables = filled(layer, X, *rest, decode=True)
-    want = jax.jit(lambda: layer.apply(variables, X, *rest, True))()
+    want = jit(lambda: layer.apply(variables, X, *rest, True))()
 
-    @jax.jit
+    @jit
     def decode(cache, x):
         return layer.apply(variables | cache, x, *rest, True, True, 6, mutable=["cache"])
 
@@ -146,12 +147,12 @@ def test_a_full_cache_raises_where_it_can():
     module = linen.MultiHeadAttention(4, 2, attn_mask_type="padding")
     variables, mask = filled(module, X, mask=PADDED, decode=True), np.zeros((2, 1, 1, 6), bool)
     apply = functools.partial(module.apply, mask=mask, decode=True, mutable=["cache"])
-    check = jax.jit(checkify.checkify(apply))
+    check = jit(checkify.checkify(apply))
     error, ((y, _), after) = check(variables, X[:, :4])
     assert error.get() is None
     p = variables["params"]
     normed = plain.norm(p["qkv"], X[:, :4])
-    assert_same_up_to_summation(y, jax.jit(lambda: plain.attention(p, normed, None, 4, False))())
+    assert_same_up_to_summation(y, jit(lambda: plain.attention(p, normed, None, 4, False))())
     message = "the KV cache is full: it holds 6 tokens, and this step needs 8"
     error, ((y, _), full) = check(variables | after, X[:, :4])
     assert message in error.get()
@@ -165,7 +166,7 @@ def test_a_full_cache_raises_where_it_can():
 def test_relative_position_biases(bidirectional):
     table, module = normal(3, 32), linen.RelativePositionBiases(32, 128, 3)
     apply = functools.partial(module.apply, {"params": {"rel_embedding": table}})
-    got = jax.jit(lambda: (apply(140, 150, bidirectional), apply(0, 3)))()
+    got = jit(lambda: (apply(140, 150, bidirectional), apply(0, 3)))()
     assert_equal(got[0][0], plain.relative_bias(table, 140, 150, bidirectional))
     assert got[1].shape == (1, 3, 0, 3)
 
@@ -244,7 +245,7 @@ def test_names_shapes_and_dtypes():
 
 def test_initial_values():
     module = linen.MultiHeadAttention(16, 4, zero_centered_gamma=True)
-    qkv = nn.unbox(jax.jit(module.init)(KEY, np.ones((1, 1, 64), np.float32)))["params"]["qkv"]
+    qkv = nn.unbox(jit(module.init)(KEY, np.ones((1, 1, 64), np.float32)))["params"]["qkv"]
     np.testing.assert_allclose(np.std(qkv["kernel"], (0, 2)), [1 / 32, 1 / 8, 1 / 8], rtol=0.05)
     assert not np.array_equal(qkv["kernel"][:, 1], qkv["kernel"][:, 2])
     assert not np.any([qkv["scale"], qkv["ln_bias"]])
@@ -253,10 +254,15 @@ def test_initial_values():
 @every_recipe
 def test_every_recipe_reaches_every_product(name):
     layer = Layer(intermediate_dropout=0.1)
+
+    def products():
+        run = functools.partial(layer.apply, rngs={"dropout": KEY, "sr_rng": KEY})
+        jaxpr = jax.make_jaxpr(run)(shapes_of(layer, X), X)
+        return sum(eqn.primitive.name == "custom_vjp_call" for eqn in jaxpr.eqns)
+
     with quantized(RECIPES[name]):
-        variables = shapes_of(layer, X)
-        jaxpr = jax.make_jaxpr(lambda v: layer.apply(v, X, rngs={"dropout": KEY}))(variables)
-    assert sum(eqn.primitive.name == "custom_vjp_call" for eqn in jaxpr.eqns) >= 4
+        on = products()
+    assert on - products() == 4
 
 
 class Stack(nn.Module):
@@ -286,13 +292,13 @@ def test_a_scanned_stack_trains_with_delayed_scaling_on_bfloat16():
             x = plain.block(p, x, hidden=PADDED > 0, size=4)
         return x
 
-    run = jax.jit(step(model.apply))
+    run = jit(step(model.apply))
     with quantized(DelayedScaling(amax_history_len=4)):
         variables = filled(model, x)
         for _ in range(2):
             y, gradients, dx = run(g, variables, x)
             variables = te.update_collections({"fp8_metas": gradients["fp8_metas"]}, variables)
-    want = jax.jit(step(theirs))(G, variables["params"], X)
+    want = jit(step(theirs))(G, variables["params"], X)
     got = [
         np.concatenate([np.ravel(a) for a in jax.tree.leaves(t)])
         for t in (y, gradients["params"], dx)
@@ -314,7 +320,7 @@ def test_dropout():
     )
     variables, mlp_variables = filled(layer, x, deterministic=True), filled(mlp, x)
 
-    @jax.jit
+    @jit
     def run(key):
         ratio = mlp.apply(mlp_variables, x, rngs={"dropout": key})[0]
         return layer.apply(variables, x, rngs={"d": key}), ratio / mlp.apply(
@@ -343,7 +349,7 @@ def test_nnx_decodes_as_linen_computes():
     layer.init_cache(X.shape)
     decode = nnx.jit(lambda m, x: m(x, *rest, decode=True))
     got = np.concatenate([decode(layer, X[:, :3]), decode(layer, X[:, 3:])], 1)
-    want = jax.jit(lambda: Layer(**options).apply(variables, X, *rest, True))()
+    want = jit(lambda: Layer(**options).apply(variables, X, *rest, True))()
     assert_same_up_to_summation(got, want)
 
 
@@ -351,7 +357,7 @@ def test_nnx_trains_as_linen_does_under_its_transforms():
     options = {"activations": ["silu", "linear"], "use_bias": True}
     module, xs = linen.LayerNormMLP(24, **options), np.stack([X, 3 * G])
 
-    @nnx.jit
+    @jit
     def train(mlp):
         def loss(mlp):
             body = nnx.remat(lambda m, x: m(x)[0].var())
@@ -360,15 +366,17 @@ def test_nnx_trains_as_linen_does_under_its_transforms():
         gradients = nnx.grad(loss, argnums=nnx.DiffState(0, (nnx.Param, te.nnx.Scaling)))(mlp)
         state = nnx.filter_state(gradients, te.nnx.Scaling)
         nnx.update(mlp, te.next_state(state, nnx.state(mlp, te.nnx.Scaling)))
-        return nnx.to_pure_dict(gradients)
+        return nnx.to_pure_dict(gradients), mlp
 
     with quantized("delayed"):
         variables = filled(module, X)
         mlp = loaded(
             lambda: te.nnx.LayerNormMLP(16, 24, **options, rngs=nnx.Rngs(0)), variables["params"]
         )
-        got = train(mlp)
-        want = jax.jit(jax.grad(lambda v: sum(module.apply(v, x)[0].var() for x in xs)))(variables)
+        got, mlp = train(mlp)
+        want = jit(jax.grad(lambda v: jax.vmap(lambda x: module.apply(v, x)[0].var())(xs).sum()))(
+            variables
+        )
     assert_same_up_to_summation(got, want["params"] | want["fp8_metas"])
     assert amaxes(mlp.grad_1_amax_history[...])
 
