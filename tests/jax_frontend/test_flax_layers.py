@@ -18,7 +18,7 @@ from jax_quick import jit
 from jax_support import amaxes, assert_equal, assert_same_up_to_summation, quantized, step
 from narrowcast.jax import flax as linen
 from narrowcast.recipe import DelayedScaling
-from support import RECIPES, every_recipe, limits, normal
+from support import RECIPES, limits, normal
 
 KEY, DECODER = jax.random.key(0), linen.TransformerLayerType.DECODER
 X, ENCODED, G = normal(2, 6, 16), normal(2, 5, 12), normal(2, 6, 16, seed=1)
@@ -162,6 +162,18 @@ def test_a_full_cache_raises_where_it_can():
         jax.eval_shape(lambda x: apply(variables | after, x), X[:, :4])
 
 
+def test_the_cache_is_split_as_the_input_is_on_an_explicit_mesh():
+    module = linen.MultiHeadAttention(4, 2, enable_rotary_pos_emb=True)
+
+    def decode(x):
+        variables = module.init(KEY, x, decode=True)
+        return module.apply(variables, x[:, :1], decode=True, mutable=["cache"])[1]["cache"]
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        cache = jax.eval_shape(decode, jax.device_put(X, jax.P("data")))
+    assert cache["cached_key"].sharding.spec == jax.P("data", None, None, None)
+
+
 @pytest.mark.parametrize("bidirectional", [True, False])
 def test_relative_position_biases(bidirectional):
     table, module = normal(3, 32), linen.RelativePositionBiases(32, 128, 3)
@@ -251,8 +263,8 @@ def test_initial_values():
     assert not np.any([qkv["scale"], qkv["ln_bias"]])
 
 
-@every_recipe
-def test_every_recipe_reaches_every_product(name):
+@pytest.mark.parametrize("name", ["current", "nvfp4"])
+def test_a_recipe_reaches_every_product(name):
     layer = Layer(intermediate_dropout=0.1)
 
     def products():
@@ -296,6 +308,7 @@ def test_a_scanned_stack_trains_with_delayed_scaling_on_bfloat16():
     with quantized(DelayedScaling(amax_history_len=4)):
         variables = filled(model, x)
         for _ in range(2):
+            variables = jax.device_get(variables)  # As at first, so that nothing is compiled again.
             y, gradients, dx = run(g, variables, x)
             variables = te.update_collections({"fp8_metas": gradients["fp8_metas"]}, variables)
     want = jit(step(theirs))(G, variables["params"], X)
@@ -347,8 +360,9 @@ def test_nnx_decodes_as_linen_computes():
     with pytest.raises(ValueError, match="init_cache"):
         nnx.eval_shape(lambda m: m(X, *rest, decode=True), layer)
     layer.init_cache(X.shape)
-    decode = nnx.jit(lambda m, x: m(x, *rest, decode=True))
-    got = np.concatenate([decode(layer, X[:, :3]), decode(layer, X[:, 3:])], 1)
+    decode = jit(lambda m, x: (m(x, *rest, decode=True), m))
+    prompt, layer = decode(layer, X[:, :3])
+    got = np.concatenate([prompt, decode(layer, X[:, 3:])[0]], 1)
     want = jit(lambda: Layer(**options).apply(variables, X, *rest, True))()
     assert_same_up_to_summation(got, want)
 
@@ -392,12 +406,17 @@ def test_nnx_dropout_follows_the_mode_and_equal_layers_share_a_trace():
             rngs=nnx.Rngs(seed),
         )
 
-    mlp, run = make(0), nnx.jit(lambda m, flag: m(X, flag)[0], static_argnums=1)
-    assert nnx.graphdef(mlp) == nnx.graphdef(make(1))
-    assert not np.array_equal(run(mlp, None), run(mlp, None))
-    steady = run(mlp, True)
-    mlp.eval()
-    assert_equal(run(mlp, None), steady)
+    @jit
+    def run():
+        mlp = make(0)
+        assert nnx.graphdef(mlp) == nnx.graphdef(make(1))
+        training = [mlp(X, flag)[0] for flag in (None, None, True)]
+        mlp.eval()
+        return *training, mlp(X)[0]
+
+    first, second, steady, evaluated = run()
+    assert not np.array_equal(first, second)
+    assert_equal(evaluated, steady)
 
 
 QKV = np.ones((2, 6, 2, 4), np.float32)

@@ -80,6 +80,14 @@ def test_einsum_takes_the_second_operand_as_the_weight_and_a_batch_as_one_use():
     assert state()["uses"] == 1
 
 
+def test_a_batch_stays_split_on_an_explicit_mesh():
+    apply = functools.partial(einsum("current")().apply, {}, "eab,ebc->ace")
+    with jax.set_mesh(jax.make_mesh((2,), ("experts",))):
+        x = jax.device_put(normal(2, 3, 4), jax.P("experts"))
+        y = jax.eval_shape(apply, x, normal(2, 4, 5))
+    assert y.sharding.spec == jax.P(None, None, "experts")
+
+
 def test_result_dtypes():
     call = functools.partial(dot_general("current")().apply, {})
     x, numbers = jnp.ones((4, 4), jnp.bfloat16), (((1,), (0,)), ((), ()))

@@ -32,7 +32,7 @@ class Parameter(NamedTuple):
 class Child(NamedTuple):
     """`widths` are the arguments of its `_parts`. It takes its parent's `dtype`."""
 
-    definition: "type[Layer]"
+    definition: type
     widths: tuple[Any, ...]
     options: Mapping[str, Any]
 
@@ -112,6 +112,19 @@ def check_size(name: str, value: object) -> int:
 
 def as_tuple(value: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,)
+
+
+def kernel_initializer(given: Initializer | None, default: Initializer) -> Initializer:
+    def initialize(*arguments: Any) -> Array:
+        value = (given or default)(*arguments)
+        if not hasattr(value, "reshape"):
+            raise TypeError(
+                f"a kernel's initialiser must return a bare array; got a {type(value).__name__}. "
+                "Shard the kernel through its logical axis names, such as kernel_axes"
+            )
+        return value
+
+    return initialize
 
 
 def kernel(

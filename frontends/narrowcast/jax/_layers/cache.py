@@ -1,13 +1,24 @@
 """The keys and values of earlier tokens, for `decode=True`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
+from jax.sharding import PartitionSpec
 
+from narrowcast.jax import _partition
 from narrowcast_core.attention.cache import CacheFullError
 from narrowcast_core.host import Array
+
+
+def _write(held: Array, at: Array, new: Array) -> Array:
+    def write(held: Array, at: Array, new: Array) -> Array:
+        return held.at[:, at].set(new.astype(held.dtype), mode="drop", unique_indices=True)
+
+    held = jnp.asarray(held)
+    out = PartitionSpec(*_partition.explicit_spec(held))
+    return _partition.automatically(write, (held, at, new), out)
 
 
 class Cache(NamedTuple):
@@ -19,8 +30,12 @@ class Cache(NamedTuple):
     """How many tokens it has been given."""
 
     @staticmethod
-    def empty(shape: tuple[int, ...], dtype: jnp.dtype) -> "Cache":
-        return Cache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype), jnp.zeros((), jnp.int32))
+    def empty(shape: tuple[int, ...], dtype: Any, like: Array = None) -> "Cache":
+        """On Explicit mesh axes, it is split as the keys `like` are."""
+        split = like is not None and any(_partition.explicit_spec(like))
+        sharding = jax.typeof(like).sharding if split else None
+        keys, values = (jnp.zeros(shape, dtype, out_sharding=sharding) for _ in range(2))
+        return Cache(keys, values, jnp.zeros((), jnp.int32))
 
     @property
     def capacity(self) -> int:
@@ -52,18 +67,13 @@ class Cache(NamedTuple):
         """Tokens that do not fit raise where the index is known. Otherwise see `spoil_overflow`."""
         self._check(key)
         at = self.positions(key.shape[1])
-        keys, values = (
-            jnp.asarray(held)
-            .at[:, at]
-            .set(new.astype(held.dtype), mode="drop", unique_indices=True)
-            for held, new in ((self.cached_key, key), (self.cached_value, value))
-        )
+        keys, values = _write(self.cached_key, at, key), _write(self.cached_value, at, value)
         return Cache(keys, values, self.cache_index + key.shape[1])
 
     def spoil_overflow(self, y: Array) -> Array:
-        """`[b, s, ...]` for the next tokens, with NaN for those that do not fit."""
+        """`[b, s, hidden]` for the next tokens, with NaN for those that do not fit."""
         fits = self.positions(y.shape[1]) < self.capacity
-        return jnp.where(fits.reshape(1, -1, *[1] * (y.ndim - 2)), y, jnp.nan)
+        return jnp.where(fits[None, :, None], y, jnp.nan)
 
     def rows(self, x: Array, count: int) -> Array:
         """Of a mask or a bias with a row for every position, those of the next `count` tokens."""

@@ -16,6 +16,7 @@ from narrowcast.jax._layers.base import (
     as_tuple,
     check_size,
     kernel,
+    kernel_initializer,
 )
 from narrowcast.jax.dense import dense
 from narrowcast_core.checks import check_defaults
@@ -42,7 +43,8 @@ def check_linear(layer: Any) -> None:
 
 
 def linear_parts(layer: Any, summed: tuple[int, ...]) -> Parts:
-    features, initializer = as_tuple(layer.features), layer.kernel_init or DEFAULT_KERNEL_INIT
+    features = as_tuple(layer.features)
+    initializer = kernel_initializer(layer.kernel_init, DEFAULT_KERNEL_INIT)
     parts: Parts = {"kernel": kernel(summed, features, initializer, layer.kernel_axes)}
     if layer.use_bias:
         parts["bias"] = Parameter(features, layer.bias_init, layer.bias_axes)

@@ -18,6 +18,7 @@ from narrowcast.jax._layers.base import (
     Parts,
     check_size,
     kernel,
+    kernel_initializer,
     side_by_side,
 )
 from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT, refuse_low_rank
@@ -130,7 +131,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
 
     def _parts(self, width: int) -> Parts:
         n, inner = len(self.activations), self.intermediate_dim
-        each = self.kernel_init or DEFAULT_KERNEL_INIT
+        each = kernel_initializer(self.kernel_init, DEFAULT_KERNEL_INIT)
         parts = self._norm_parts(width) | {
             "wi_kernel": kernel(
                 (width,), (n, inner), side_by_side(*[each] * n), self.kernel_axes_1
@@ -157,7 +158,8 @@ class LayerNormMLP(Normed, _IntermediateDim):
         biases = own.get("wi_bias"), own.get("wo_bias")
         sets = self._quantizers("_0"), self._quantizers("_1")
         key, returned = self._dropout_key(deterministic), self.return_layernorm_output
-        shared = norm | {"sr_rng": self._sr_rng(), "return_layernorm_output": returned}
+        shared: dict[str, Any] = {"sr_rng": self._sr_rng(), "return_layernorm_output": returned}
+        shared |= norm
         if key is None and self._fusible():
             result = layernorm_mlp(
                 x,

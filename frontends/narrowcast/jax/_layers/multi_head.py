@@ -11,7 +11,15 @@ from jax.nn import initializers
 
 from narrowcast.jax._layers import axes, positions
 from narrowcast.jax._layers.attention import DotProductAttention
-from narrowcast.jax._layers.base import Child, Initializer, Layer, Parts, check_size, side_by_side
+from narrowcast.jax._layers.base import (
+    Child,
+    Initializer,
+    Layer,
+    Parts,
+    check_size,
+    kernel_initializer,
+    side_by_side,
+)
 from narrowcast.jax._layers.cache import Cache
 from narrowcast.jax._layers.dense import DenseGeneral, refuse_low_rank
 from narrowcast.jax._layers.norm import LayerNormDenseGeneral
@@ -123,7 +131,7 @@ class MultiHeadAttention(Layer):
 
     def _parts(self, width: int, memory_width: int | None) -> Parts:
         """Without `memory_width`, it is self attention."""
-        heads, plain = self._heads(), self.kernel_init or _DEFAULT_KERNEL_INIT
+        heads, plain = self._heads(), kernel_initializer(self.kernel_init, _DEFAULT_KERNEL_INIT)
         own_memory = memory_width is None
 
         def for_queries(*arguments: Any) -> Array:
@@ -277,7 +285,7 @@ class MultiHeadAttention(Layer):
             elif decode:
                 length = k.shape[1] if max_decode_length is None else max_decode_length
                 shape = len(k), check_size("max_decode_length", length), *k.shape[2:]
-                self._store_cache(Cache.empty(shape, k.dtype))
+                self._store_cache(Cache.empty(shape, k.dtype, k))
             y = own["core_attention"](
                 q, k, v, mask, bias, deterministic=deterministic, query_offset=query_offset
             )

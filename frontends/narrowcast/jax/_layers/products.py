@@ -7,8 +7,10 @@ from typing import Any, ClassVar, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec
 from opt_einsum.parser import parse_einsum_input
 
+from narrowcast.jax import _partition, _state
 from narrowcast.jax._autocast import make_setting
 from narrowcast.jax._layers.base import Layer
 from narrowcast.jax.dense import dense
@@ -22,6 +24,15 @@ def _batch_first(x: Array, summed: Sequence[int], batch: Sequence[int]) -> tuple
     """Also says where the summed axes then are, within one element of the batch."""
     rest = [axis for axis in range(x.ndim) if axis not in batch]
     return x.transpose([*batch, *rest]), [rest.index(axis) for axis in summed]
+
+
+def _result_spec(lhs: Array, rhs: Array, summed: _Pair, depth: int) -> PartitionSpec:
+    """On Explicit mesh axes, each axis of the result stays split, unless its mesh axis is taken."""
+    left, right = map(_partition.explicit_spec, (lhs, rhs))
+    entries = [a or b for a, b in zip(left[:depth], right[:depth], strict=True)]
+    for spec, axes in zip((left, right), summed, strict=True):
+        entries += [entry for axis, entry in enumerate(spec[depth:]) if axis not in axes]
+    return PartitionSpec(*(None if e in entries[:i] else e for i, e in enumerate(entries)))
 
 
 def _reduce(x: Array, labels: str, wanted: str) -> tuple[Array, str]:
@@ -50,16 +61,19 @@ class Product(Layer):
         # `dense` rounds its result to the dtype of `lhs`.
         lhs, lhs_summed = _batch_first(lhs.astype(jnp.result_type(lhs, dtype)), summed[0], batch[0])
         rhs, rhs_summed = _batch_first(rhs, summed[1], batch[1])
-        quantizers = self._quantizers()
+        axes, depth = (lhs_summed, rhs_summed), len(batch[0])
 
-        def product(depth: int, lhs: Array, rhs: Array, key: Array) -> Array:
-            if depth:
-                keys = None if key is None else jax.random.split(key, len(lhs))
-                return jax.vmap(functools.partial(product, depth - 1))(lhs, rhs, keys)
-            axes = lhs_summed, rhs_summed
-            return dense(lhs, rhs, None, axes, quantizer_set=quantizers, sr_rng=key)
+        def product(depth: int, lhs: Array, rhs: Array, key: Array, quantizers: Any) -> Array:
+            if not depth:
+                return dense(lhs, rhs, None, axes, quantizer_set=quantizers, sr_rng=key)
+            keys = None if key is None else jax.random.split(key, len(lhs))
+            each = functools.partial(product, depth - 1, quantizers=quantizers)
+            return jax.vmap(each)(lhs, rhs, keys)
 
-        return product(len(batch[0]), lhs, rhs, self._sr_rng()).astype(dtype)
+        arguments = lhs, rhs, self._sr_rng(), _state.shared(self._quantizers())
+        out = _result_spec(lhs, rhs, axes, depth)
+        y = _partition.automatically(functools.partial(product, depth), arguments, out)
+        return y.astype(dtype)
 
 
 class DotGeneral(Product):

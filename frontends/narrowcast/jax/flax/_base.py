@@ -24,7 +24,7 @@ class Module(nn.Module, Layer):
         super().__init_subclass__(**options)
 
     def __post_init__(self) -> None:
-        super(nn.Module, self).__post_init__()  # type: ignore[misc]
+        super(nn.Module, self).__post_init__()
         super().__post_init__()
 
     @nn.nowrap
