@@ -6,7 +6,9 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from narrowcast.jax._host import HOST
 from narrowcast.jax.rope import apply_rotary_pos_emb
+from narrowcast_core.ops.rope import Rope
 from support import normal
 
 X, FREQS = normal(2, 4, 2, 8), normal(6, 8)
@@ -29,4 +31,15 @@ def test_sharded_equals_whole(kind):
     x = jax.device_put(X, NamedSharding(mesh, P("data", None, "model")))
     compiled = jax.jit(rotate).lower(x, starts).compile()
     np.testing.assert_allclose(compiled(x, starts), jax.jit(rotate)(X, starts), atol=1e-6)
+    assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.backend
+@pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
+def test_the_op_splits_by_tokens_and_heads():
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)
+    x = jax.device_put(X, NamedSharding(mesh, P(None, "data", "model")))
+    tables = np.cos(FREQS[None, :4]), np.sin(FREQS[None, :4])
+    compiled = jax.jit(lambda *arrays: HOST.run(Rope(), *arrays)[0]).lower(x, *tables).compile()
+    np.testing.assert_allclose(compiled(x, *tables), jax.jit(rotate)(X, None), atol=1e-6)
     assert "all-gather" not in compiled.as_text()

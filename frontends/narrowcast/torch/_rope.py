@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import HOST
-from narrowcast.torch._layer_host import LAYER_HOST, is_eager
+from narrowcast.torch._layer_host import LAYER_HOST, is_eager, own
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.rope import Positions
 from narrowcast_core.ops.rope import Packing, Rope
@@ -21,10 +21,7 @@ class _Rotate(torch.autograd.Function):
     def forward(ctx: Any, op: Rope, cos: Tensor, sin: Tensor, *given: Tensor) -> Arrays:
         ctx.op = op
         ctx.save_for_backward(cos, sin)
-        # Autograd would forbid changing a result in place if it were a view.
-        return tuple(
-            y.detach() if y._is_view() else y for y in LAYER_HOST.run(op, *given, cos, sin)
-        )
+        return tuple(map(own, LAYER_HOST.run(op, *given, cos, sin)))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Arrays:
