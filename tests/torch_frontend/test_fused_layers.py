@@ -340,6 +340,15 @@ def test_checkpoints_and_compile_change_nothing(name):
     assert_equal(train(model := chain(), torch.compile(model, **options), name), want)
 
 
+def test_new_batch_sizes_and_lengths_share_a_compiled_graph():
+    torch._dynamo.reset()
+    compiled = torch.compile(model := chain(), fullgraph=True, backend="aot_eager")
+    for i, shape in enumerate([(2, 3), (4, 5), (3, 17), (6, 2)]):
+        with torch.compiler.set_stance("fail_on_recompile" if i > 1 else "default"):
+            x = randn(*shape, 24)
+            assert_equal(step(compiled, "block", x), step(model, "block", x))
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_cached_weights_and_fused_accumulation(compiled):
     want, layer = train(plain := mlp(), plain, "block"), mlp(fuse_wgrad_accumulation=True)

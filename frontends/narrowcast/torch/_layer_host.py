@@ -5,6 +5,7 @@ were told, the op would get a copy, and moving the scales would trip autograd's 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,11 @@ def is_real(x: Tensor) -> bool:
 def is_eager(x: Tensor) -> bool:
     """A dispatch mode, such as a selective checkpoint's, must see each op and not its insides."""
     return is_real(x) and not torch._C._len_torch_dispatch_stack()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """A matrix. `Size.numel` would fix the sizes in a compiled graph."""
+    return x if x.dim() == 2 else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def own(y: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from narrowcast.torch._host import describe, dtype_name, write_back
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
     accumulate,
+    as_rows,
     claim,
     is_eager,
     is_real,
@@ -243,7 +244,7 @@ def layer(
         cached = core.quantize_weights(LAYER_HOST, detached, state, key)
     codes, call = tuple(cached or ()), _Call(core, tape, state, key, accumulations)
 
-    rows = x if x.dim() == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    rows = as_rows(x)
     if any(gradients):
         if codes and tape and codes[0].is_inference():  # Autograd cannot save those.
             codes = tuple(None if part is None else part.clone() for part in codes)
