@@ -91,7 +91,7 @@ def check_mask_type(name: Any) -> MaskType:
 def check_window(window: Any, mask: MaskType) -> tuple[int, int]:
     """The band that a window and a mask type leave together."""
     if window is None:
-        window = UNBOUNDED, UNBOUNDED
+        return UNBOUNDED, 0 if mask.causal else UNBOUNDED
     if (
         not isinstance(window, Sequence)
         or len(window) != 2

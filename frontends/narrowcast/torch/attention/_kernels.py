@@ -23,7 +23,7 @@ def _site(device: torch.device) -> Site:
     return Site("torch", describe(device), obstacles=obstacles)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _route(device: torch.device, *fields: Any) -> str:
     return route(Call(*fields), _site(device))
 

@@ -76,13 +76,14 @@ def real_tokens(x: Tensor, suffix: str, mask: Any, bounds: Any) -> Tensor:
         return torch.arange(s, device=x.device) < lengths[:, None]
     if mask is None:
         return x.new_ones((b, s), dtype=torch.bool)
-    if check_mask(mask).shape != (b, 1, 1, s) and mask.shape != (1, 1, 1, s):
+    hidden = check_mask(mask)
+    if hidden.shape != (b, 1, 1, s) and hidden.shape != (1, 1, 1, s):
         raise ValueError(
             f"a padding mask for the {'queries' if suffix == 'q' else 'keys'} must have shape "
             f"{[b, 1, 1, s]}; got {list(mask.shape)}. For other masks use attn_mask_type="
             "'arbitrary', and for cross attention a pair (query mask, key mask)"
         )
-    return ~mask.to(x.device)[:, 0, 0].expand(b, s)
+    return ~hidden.to(x.device)[:, 0, 0].expand(b, s)
 
 
 def padded(queries: Tensor, keys: Tensor, bottom_right: bool) -> Sides:

@@ -111,8 +111,9 @@ def attend(call: Call, x: Operands, sides: Sides | None) -> Tensor:
     q_bounds, k_bounds = queries.bounds, keys.bounds
     if torch.compiler.is_compiling():  # Dynamo refuses one tensor as two arguments.
         k, v, k_bounds = k.view_as(k), v.view_as(v), k_bounds.view_as(k_bounds)
-    out: Tensor = _Flash.apply(q, k, v, x.sinks, q_bounds, k_bounds, keys.used, max_q, max_k, call)
+    operands = q, k, v, x.sinks, q_bounds, k_bounds, keys.used
+    out: Tensor = _Flash.apply(*operands, max_q, max_k, call)  # type: ignore[no-untyped-call]
     out = out[:, :, : call.value_size]
     if q_order is not None:
         out = torch.empty_like(out).index_copy_(0, q_order, out)
-    return out.unflatten(0, x.query.shape[:2])
+    return out.view(*x.query.shape[:3], call.value_size)

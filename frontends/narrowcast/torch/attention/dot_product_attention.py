@@ -171,7 +171,7 @@ class DotProductAttention(Leaf):
             call, sides = _inputs.sequences(
                 call, layout, mask_type, self.attention_type, q, k, attention_mask, packing
             )
-            shape = q.shape[0], call.heads, q.shape[1], k.shape[1]
+            shape: tuple[int, ...] = q.shape[0], call.heads, q.shape[1], k.shape[1]
         else:
             step = cache._begin(self.layer_number, layout, q, k, v)
             call, sides = call._replace(sequences="cached", bottom_right=True), step.sides
