@@ -42,6 +42,13 @@ class Model(nn.Module):
         return head(te.flax.LayerNorm()(x))
 
 
+@functools.partial(jax.jit, static_argnums=(0, 2))
+def _initial(model: Model, key: jax.Array, params: bool) -> Any:
+    """The parameters, or all else. Apart, the parameters are compiled once for both runs."""
+    variables = nn.unbox(model.init(key, jnp.zeros((1, model.size.context), jnp.int32)))
+    return {name: value for name, value in variables.items() if (name == "params") == params}
+
+
 def train(
     size: Size, text: bytes, precision: str, recipe: Recipe | None, emulate: bool
 ) -> Iterator[float]:
@@ -65,8 +72,9 @@ def train(
         # The rest of the gradient is the next delayed-scaling state.
         return te.update_collections({"params": params}, gradients), moments, loss
 
+    variables = _initial(model, key, True)
     with quantized():
-        variables = nn.unbox(jax.jit(model.init)(key, jnp.zeros((1, size.context), jnp.int32)))
+        variables |= _initial(model, key, False)
     moments = optimizer.init(variables["params"])
     for step, tokens in enumerate(size.batches(text)):
         with quantized():
