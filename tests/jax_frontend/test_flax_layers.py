@@ -1,4 +1,4 @@
-"""The Linen modules of a transformer, and their NNX counterparts."""
+"""The Linen modules of a transformer."""
 
 import functools
 
@@ -7,106 +7,35 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen as nn
-from flax import nnx
 from flax.traverse_util import flatten_dict
-from jax.experimental import checkify
 
 import jax_plain_model as plain
 import narrowcast.jax as te
 import oracle
+from jax_blocks import (
+    AHEAD,
+    BLOCKS,
+    DECODER,
+    ENCODED,
+    KEY,
+    PADDED,
+    G,
+    Layer,
+    X,
+    filled,
+    others,
+    shapes_of,
+)
 from jax_quick import jit
 from jax_support import amaxes, assert_equal, assert_same_up_to_summation, quantized, step
 from narrowcast.jax import flax as linen
 from narrowcast.recipe import DelayedScaling
 from support import RECIPES, limits, normal
 
-KEY, DECODER = jax.random.key(0), linen.TransformerLayerType.DECODER
-X, ENCODED, G = normal(2, 6, 16), normal(2, 5, 12), normal(2, 6, 16, seed=1)
-AHEAD = np.arange(6) - np.arange(6)[:, None]
-PADDED = (np.maximum(*np.ogrid[:6, :6]) >= np.array([6, 4])[:, None, None, None]).astype(np.uint8)
-ENCODED_PADDED = np.broadcast_to(
-    np.arange(5) >= np.array([3, 5])[:, None, None, None], (2, 1, 6, 5)
-)
-SIZES = {"hidden_size": 16, "mlp_hidden_size": 24, "num_attention_heads": 4}
-Layer = functools.partial(linen.TransformerLayer, **SIZES)
-
-
-def shapes_of(module, *arguments, **options):
-    return nn.unbox(jax.eval_shape(lambda: module.init(KEY, *arguments, **options)))
-
-
-def filled(module, *arguments, **options):
-    """Variables with no symmetry, made without compiling `init`."""
-    variables, seeds = shapes_of(module, *arguments, **options), iter(range(99))
-    params = jax.tree.map(lambda p: normal(*p.shape, seed=next(seeds)) / 3, variables.pop("params"))
-    return jax.tree.map(lambda v: np.zeros(v.shape, v.dtype), variables) | {"params": params}
-
-
-def loaded(make, params):
-    """An NNX module with these parameters."""
-    graph, own, rest = nnx.split(nnx.eval_shape(make), nnx.Param, ...)
-    assert jax.tree.map(np.shape, nnx.to_pure_dict(own)) == jax.tree.map(np.shape, params)
-    nnx.replace_by_pure_dict(own, jax.tree.map(jnp.asarray, params))
-    keys = jax.dtypes.prng_key
-    rest = jax.tree.map(
-        lambda v: KEY if jnp.issubdtype(v.dtype, keys) else jnp.zeros(v.shape, v.dtype), rest
-    )
-    return nnx.merge(graph, own, rest)
-
 
 def assert_matches(ours, theirs, g, *operands):
     got, want = jit(lambda *xs: [step(f)(*xs) for f in (ours, theirs)])(g, *operands)
     assert_same_up_to_summation(got, want)
-
-
-BLOCKS = {
-    "defaults": ({}, {"hidden": AHEAD > 0}),
-    "llama": (
-        {
-            "num_gqa_groups": 2,
-            "layernorm_type": "rmsnorm",
-            "mlp_activations": ("linear", "silu"),
-            "enable_relative_embedding": False,
-            "enable_rotary_pos_emb": True,
-            "rotary_pos_emb_group_method": "alternate",
-            "scale_attn_logits": True,
-            "output_layernorm": True,
-            "window_size": (2, 0),
-            "softmax_type": "learnable",
-        },
-        {
-            "hidden": (AHEAD > 0) | (AHEAD < -2),
-            "functions": (jax.nn.silu, lambda x: x),
-            "rotary": False,
-            "scale": 0.5,
-        },
-    ),
-    "decoder": (
-        {
-            "layer_type": DECODER,
-            "self_attn_mask_type": "padding_causal",
-            "use_bias": True,
-            "fuse_qkv_params": False,
-            "zero_centered_gamma": True,
-            "apply_residual_connection_post_layernorm": True,
-            "enable_rotary_pos_emb": True,
-            "mlp_activations": ("tanh", jnp.sin),
-        },
-        {
-            "hidden": (AHEAD > 0) | (PADDED > 0),
-            "encoded_hidden": ENCODED_PADDED,
-            "functions": (jnp.tanh, jnp.sin),
-            "zero_centered": True,
-            "from_norm": True,
-            "rotary": True,
-        },
-    ),
-}
-
-
-def others(name):
-    """A block's arguments after its input."""
-    return (ENCODED, PADDED, ENCODED_PADDED) if name == "decoder" else (None, None, None)
 
 
 @pytest.mark.parametrize("name", BLOCKS)
@@ -122,56 +51,6 @@ def test_off_a_block_is_the_plain_model(name):
         X,
         encoded,
     )
-
-
-@pytest.mark.parametrize("name", BLOCKS)
-def test_cached_decoding_matches_the_full_pass(name):
-    (options, _), rest = BLOCKS[name], others(name)
-    layer = Layer(**options)
-    variables = filled(layer, X, *rest, decode=True)
-    want = jit(lambda: layer.apply(variables, X, *rest, True))()
-
-    @jit
-    def decode(cache, x):
-        return layer.apply(variables | cache, x, *rest, True, True, 6, mutable=["cache"])
-
-    cache, got = {}, []
-    for start in 0, 2, 4, 4:
-        y, cache = decode({"cache": variables["cache"]} | cache, X[:, start : start + 2])
-        got.append(y)
-    assert_same_up_to_summation(np.concatenate(got[:3], 1), want)
-    assert np.isnan(got[3]).all()  # The cache was full.
-
-
-def test_a_full_cache_raises_where_it_can():
-    module = linen.MultiHeadAttention(4, 2, attn_mask_type="padding")
-    variables, mask = filled(module, X, mask=PADDED, decode=True), np.zeros((2, 1, 1, 6), bool)
-    apply = functools.partial(module.apply, mask=mask, decode=True, mutable=["cache"])
-    check = jit(checkify.checkify(apply))
-    error, ((y, _), after) = check(variables, X[:, :4])
-    assert error.get() is None
-    p = variables["params"]
-    normed = plain.norm(p["qkv"], X[:, :4])
-    assert_same_up_to_summation(y, jit(lambda: plain.attention(p, normed, None, 4, False))())
-    message = "the KV cache is full: it holds 6 tokens, and this step needs 8"
-    error, ((y, _), full) = check(variables | after, X[:, :4])
-    assert message in error.get()
-    assert np.isnan(y).all(axis=(0, 2)).tolist() == [False, False, True, True]
-    assert_equal(*(c["cache"]["cached_key"][:, :4] for c in (after, full)))
-    with pytest.raises(ValueError, match=message):
-        jax.eval_shape(lambda x: apply(variables | after, x), X[:, :4])
-
-
-def test_the_cache_is_split_as_the_input_is_on_an_explicit_mesh():
-    module = linen.MultiHeadAttention(4, 2, enable_rotary_pos_emb=True)
-
-    def decode(x):
-        variables = module.init(KEY, x, decode=True)
-        return module.apply(variables, x[:, :1], decode=True, mutable=["cache"])[1]["cache"]
-
-    with jax.set_mesh(jax.make_mesh((2,), ("data",))):
-        cache = jax.eval_shape(decode, jax.device_put(X, jax.P("data")))
-    assert cache["cached_key"].sharding.spec == jax.P("data", None, None, None)
 
 
 @pytest.mark.parametrize("bidirectional", [True, False])
@@ -349,76 +228,6 @@ def test_dropout():
     assert np.unique(ratio.round(3).reshape(64, -1), axis=0).tolist() == [[0] * 48, [4] * 48]
 
 
-def test_nnx_decodes_as_linen_computes():
-    options, rest = BLOCKS["decoder"][0], others("decoder")
-    variables = filled(Layer(**options), X, *rest)
-    layer = loaded(
-        lambda: te.nnx.TransformerLayer(**SIZES, **options, encoded_features=12, rngs=nnx.Rngs(0)),
-        variables["params"],
-    )
-    layer.eval()
-    with pytest.raises(ValueError, match="init_cache"):
-        nnx.eval_shape(lambda m: m(X, *rest, decode=True), layer)
-    layer.init_cache(X.shape)
-    decode = jit(lambda m, x: (m(x, *rest, decode=True), m))
-    prompt, layer = decode(layer, X[:, :3])
-    got = np.concatenate([prompt, decode(layer, X[:, 3:])[0]], 1)
-    want = jit(lambda: Layer(**options).apply(variables, X, *rest, True))()
-    assert_same_up_to_summation(got, want)
-
-
-def test_nnx_trains_as_linen_does_under_its_transforms():
-    options = {"activations": ["silu", "linear"], "use_bias": True}
-    module, xs = linen.LayerNormMLP(24, **options), np.stack([X, 3 * G])
-
-    @jit
-    def train(mlp):
-        def loss(mlp):
-            body = nnx.remat(lambda m, x: m(x)[0].var())
-            return nnx.vmap(body, in_axes=(None, 0))(mlp, xs).sum()
-
-        gradients = nnx.grad(loss, argnums=nnx.DiffState(0, (nnx.Param, te.nnx.Scaling)))(mlp)
-        state = nnx.filter_state(gradients, te.nnx.Scaling)
-        nnx.update(mlp, te.next_state(state, nnx.state(mlp, te.nnx.Scaling)))
-        return nnx.to_pure_dict(gradients), mlp
-
-    with quantized("delayed"):
-        variables = filled(module, X)
-        mlp = loaded(
-            lambda: te.nnx.LayerNormMLP(16, 24, **options, rngs=nnx.Rngs(0)), variables["params"]
-        )
-        got, mlp = train(mlp)
-        want = jit(jax.grad(lambda v: jax.vmap(lambda x: module.apply(v, x)[0].var())(xs).sum()))(
-            variables
-        )
-    assert_same_up_to_summation(got, want["params"] | want["fp8_metas"])
-    assert amaxes(mlp.grad_1_amax_history[...])
-
-
-def test_nnx_dropout_follows_the_mode_and_equal_layers_share_a_trace():
-    def make(seed):
-        init = nn.initializers.ones
-        return te.nnx.LayerNormMLP(
-            16,
-            8,
-            kernel_init=lambda *a: init(*a),
-            intermediate_dropout_rate=0.5,
-            rngs=nnx.Rngs(seed),
-        )
-
-    @jit
-    def run():
-        mlp = make(0)
-        assert nnx.graphdef(mlp) == nnx.graphdef(make(1))
-        training = [mlp(X, flag)[0] for flag in (None, None, True)]
-        mlp.eval()
-        return *training, mlp(X)[0]
-
-    first, second, steady, evaluated = run()
-    assert not np.array_equal(first, second)
-    assert_equal(evaluated, steady)
-
-
 QKV = np.ones((2, 6, 2, 4), np.float32)
 
 
@@ -447,22 +256,3 @@ QKV = np.ones((2, 6, 2, 4), np.float32)
 def test_errors(make, arguments, message):
     with pytest.raises(ValueError, match=message):
         shapes_of(make(), *arguments)
-
-
-def test_errors_of_a_module_that_has_its_variables():
-    module = linen.MultiHeadAttention(4, 2)
-    variables = filled(module, X, decode=True)
-    decode = functools.partial(module.apply, variables, decode=True, mutable=["cache"])
-    for call, message in (
-        (lambda x: module.apply(variables, x, x + 0), "parameters of self attention"),
-        (lambda x: module.apply(variables, x, decode=True), r"mutable=\['cache'\]"),
-        (lambda x: decode(x[:1]), "this batch size"),
-        (lambda x: decode(x, max_decode_length=9), "made for 6 tokens"),
-        (
-            lambda x: module.clone(attn_mask_type="no_mask").apply(variables, x, **decode.keywords),
-            "sees later ones",
-        ),
-        (lambda x: te.nnx.LayerNorm(8, rngs=nnx.Rngs(0))(x), "check its in_features"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            jax.eval_shape(call, X)

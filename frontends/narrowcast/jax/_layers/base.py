@@ -32,7 +32,7 @@ class Parameter(NamedTuple):
 class Child(NamedTuple):
     """`widths` are the arguments of its `_parts`. It takes its parent's `dtype`."""
 
-    definition: type
+    definition: Any
     widths: tuple[Any, ...]
     options: Mapping[str, Any]
 
