@@ -10,10 +10,10 @@ from attention_oracle import packing
 from narrowcast.jax.attention import SequenceDescriptor, dot_product_attention
 
 GAP = 1
-quick_jit = functools.partial(
-    jax.jit,
-    compiler_options={"xla_backend_optimization_level": 0},
-)
+_QUICK = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):
+    _QUICK["xla_cpu_use_fusion_emitters"] = False
+quick_jit = functools.partial(jax.jit, compiler_options=_QUICK)
 
 
 def _descriptor(case, form, hidden):

@@ -12,7 +12,7 @@ from attention_oracle import CASES, GROUPS, HEADS, Case, assert_matches, expecte
 from jax_attention_support import function, quick_jit, run
 from narrowcast.jax import _attention_kernels
 from narrowcast.jax.attention import SequenceDescriptor, dot_product_attention, last_choice
-from narrowcast_backends.dispatch import Device
+from narrowcast_backends import dispatch
 from narrowcast_core.attention import plain
 from support import normal
 
@@ -71,7 +71,7 @@ def test_lowers_to_cudnn_on_an_h100(patch):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     patch(cudnn, "check_cudnn_version", lambda: 91000)
-    patch(_attention_kernels, "device_of", lambda *_: Device("gpu", 0, "sm90"))
+    patch(_attention_kernels, "device_of", lambda *_: dispatch.Device("gpu", 0, "sm90"))
 
     def loss(q, k, lengths):
         given = SequenceDescriptor.from_seqlens(lengths)
@@ -81,7 +81,8 @@ def test_lowers_to_cudnn_on_an_h100(patch):
         return out.astype(jnp.float32).sum()
 
     q, k = (jax.ShapeDtypeStruct((2, 64, h, 16), jnp.bfloat16) for h in (4, 2))
-    traced = quick_jit(jax.grad(loss, (0, 1))).trace(q, k, np.array([64, 3]))
+    with dispatch.using(dispatch.Dispatcher(None, None)):
+        traced = jax.jit(jax.grad(loss, (0, 1))).trace(q, k, np.array([64, 3]))
     assert last_choice().kernel == "cudnn"
     assert "fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "fmha" not in traced.lower(lowering_platforms=("cpu",)).as_text()
