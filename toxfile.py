@@ -1,8 +1,13 @@
 """Lets tox environments share a folder. Stock tox rebuilds one that another name last used."""
 
+import threading
+
 from tox.plugin import impl
 from tox.tox_env.python.virtual_env.runner import VirtualEnvRunner
 from tox.tox_env.register import ToxEnvRegister
+
+_installing = threading.Lock()
+"""Environments run side by side, but an install writes in their folder and in the source tree."""
 
 
 class SharedRunner(VirtualEnvRunner):
@@ -16,6 +21,10 @@ class SharedRunner(VirtualEnvRunner):
         with self.cache.compare({"name": self.conf.name, "type": type(self).__name__}, "ToxEnv"):
             pass  # Leaving the block records this environment as the folder's owner.
         super()._setup_env()
+
+    def setup(self) -> None:
+        with _installing:
+            super().setup()
 
 
 @impl

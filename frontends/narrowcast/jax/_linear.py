@@ -112,7 +112,7 @@ def _layer_backward(site: _Site, residuals: Arrays, g: Array) -> Arrays:
     static, saved, updated, recorded, seed = residuals
     if isinstance(g, SymbolicZero):
         return None, None, None
-    (g,) = _once(g)
+    (g,) = _once(jnp.asarray(g))
     gradients, recorded = static.layer.backward(
         site.host, g, saved, static.features, recorded, _key(seed)
     )

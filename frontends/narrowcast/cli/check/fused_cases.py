@@ -1,7 +1,7 @@
 """The prologues and the norms' ops, and the shapes of their operands."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
 from narrowcast_core.host import Spec, Specs
@@ -47,16 +47,16 @@ def _stacked(rows: int, cols: int, dtype: str) -> Source:
     return Stacked(), tuple(Spec((part, cols), dtype) for part in (rows, 3, rows // 2))
 
 
-def alone(aligned: Sequence[int], ragged: Sequence[int]) -> Iterator[tuple[str, Op, Specs]]:
+def alone(aligned: tuple[int, int], ragged: tuple[int, int]) -> Iterator[tuple[str, Op, Specs]]:
     """Ops in high precision. Each shape is rows and columns."""
     kinds = (*ragged, "float32"), (*aligned, "bfloat16"), (*ragged, "float16")
     for name, (rows, cols, dtype) in zip(activations.NAMED, itertools.cycle(kinds)):
         forward, backward = _activation(name, rows, cols, dtype)
         yield f"{name} {rows, cols} {dtype}", Apply(forward[0]), forward[1]
         yield f"{name} gradient {rows, cols} {dtype}", Apply(backward[0], dtype), backward[1]
-    x = Spec(tuple(ragged), "bfloat16")
-    yield "residual", Apply(Added()), (x, x)
-    yield "bias gradient", Apply(PLAIN, "float32"), (x,)
+    matrix = Spec(ragged, "bfloat16")
+    yield "residual", Apply(Added()), (matrix, matrix)
+    yield "bias gradient", Apply(PLAIN, "float32"), (matrix,)
     wide = (3, 8200, "float32"), (aligned[0] // 8, 8192, "bfloat16")
     for norm, (rows, cols, dtype) in zip(itertools.cycle((_LAYER, _RMS)), (*kinds[:2], *wide)):
         x, statistics, gain, shift = _normalized(norm, rows, cols, dtype)[1]
@@ -67,7 +67,7 @@ def alone(aligned: Sequence[int], ragged: Sequence[int]) -> Iterator[tuple[str, 
 
 
 def fused(
-    plans: Mapping[str, Plan], aligned: Sequence[int], ragged: Sequence[int]
+    plans: Mapping[str, Plan], aligned: tuple[int, int], ragged: tuple[int, int]
 ) -> Iterator[tuple[str, Quantize, Specs]]:
     """For each plan, the quantizers of an MLP: a copy deferred, or the bias gradient summed."""
     choices = itertools.cycle(
