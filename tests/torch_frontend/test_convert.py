@@ -145,6 +145,7 @@ def test_skip_prefers_the_root_and_knows_every_name_of_a_shared_layer():
     ("options", "kind", "message"),
     [
         ({"skip": "haed"}, ValueError, "matches no module; did you mean 'head'"),
+        ({"skip": re.compile("block$")}, ValueError, "matches no linear layer"),
         ({"skip": [3]}, TypeError, "name patterns.*got 3"),
         ({"skip": nn.Linear}, TypeError, "name patterns"),
         ({"skip": lambda: True}, TypeError, r"\(name, layer\)"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules import module as torch_module
+from torch.nn.modules.module import _has_any_global_hook
 
 from narrowcast.torch import _functional
 from narrowcast.torch._autocast import active_key
@@ -53,15 +53,6 @@ def _is_observed(module: Any) -> bool:
     )
 
 
-def _has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_pre_hooks
-        or torch_module._global_forward_hooks
-        or torch_module._global_backward_pre_hooks
-        or torch_module._global_backward_hooks
-    )
-
-
 def obstacle(decoder: Any) -> str | None:
     """What fusing would bypass. It is asked at each call, since the model may have changed."""
     if not isinstance(decoder, FusedDecoder):
@@ -82,7 +73,7 @@ def obstacle(decoder: Any) -> str | None:
     for part in norm, mlp, mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj:
         if _is_observed(part):
             return "a part has hooks or its own forward"
-    return "there are global module hooks" if _has_global_hooks() else None
+    return "there are global module hooks" if _has_any_global_hook() else None
 
 
 class _Fusing:

@@ -60,20 +60,22 @@ def mixin_for(layer: Module) -> type[ConvertedLinear]:
 
 def _by_pattern(pattern: str | re.Pattern[str], names: Names) -> set[Module]:
     """A glob is tried from the model's root and, if that finds nothing, from any dot."""
+    kind, among = "module", list(names)
     if isinstance(pattern, re.Pattern):
         tests: list[Callable[[str], Any]] = [pattern.search]
+        kind, among = "linear layer", list(filter(is_linear, names))
     else:
         tests = [
             lambda name: fnmatchcase(f"{name}.", f"{pattern}.*"),
             lambda name: fnmatchcase(f"{name}.", f"*.{pattern}.*"),
         ]
     for test in tests:
-        if found := {module for module in names if any(map(test, names[module]))}:
+        if found := {module for module in among if any(map(test, names[module]))}:
             return found
     known = {part for own in names.values() for name in own for part in (name, *name.split("."))}
     near = difflib.get_close_matches(getattr(pattern, "pattern", str(pattern)), known, 1)
     raise ValueError(
-        f"skip={pattern!r} matches no module; "
+        f"skip={pattern!r} matches no {kind}; "
         + (f"did you mean {near[0]!r}?" if near else "see model.named_modules() for the names")
     )
 
