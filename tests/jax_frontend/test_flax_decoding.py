@@ -43,6 +43,25 @@ def test_cached_decoding_matches_the_full_pass(name):
     assert np.isnan(got[3]).all()  # The cache was full.
 
 
+def test_lengths_count_from_the_start_of_the_cache():
+    module = linen.MultiHeadAttention(4, 2, attn_mask_type="padding_causal")
+    lengths = te.attention.SequenceDescriptor.from_seqlens(np.array([6, 4]))
+    variables = filled(module, X[:, :1], mask=lengths, decode=True, max_decode_length=6)
+    apply = functools.partial(module.apply, mask=lengths, decode=True, mutable=["cache"])
+    decode = jit(apply)
+    (first, _), cache = decode(variables, X[:, :3])
+    (second, _), _ = decode(variables | cache, X[:, 3:])
+    want, _ = jit(module.apply)(variables, X, mask=PADDED)
+    assert_same_up_to_summation(np.concatenate([first, second], 1), want)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 6])
+def test_the_call_that_makes_the_cache_takes_the_masks_of_later_ones(rows):
+    module, mask = linen.MultiHeadAttention(4, 2, attn_mask_type="padding"), PADDED[:, :, :rows]
+    variables = filled(module, X[:, :2], None, mask, mask / 2, decode=True, max_decode_length=6)
+    assert variables["cache"]["cached_key"].shape == (2, 6, 2, 4)
+
+
 def test_a_full_cache_raises_where_it_can():
     module = linen.MultiHeadAttention(4, 2, attn_mask_type="padding")
     variables, mask = filled(module, X, mask=PADDED, decode=True), np.zeros((2, 1, 1, 6), bool)

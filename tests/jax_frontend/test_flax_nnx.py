@@ -44,6 +44,19 @@ def test_nnx_decodes_as_linen_computes():
     assert_same_up_to_summation(got, want)
 
 
+@pytest.mark.parametrize("options", [{}, {"num_gqa_groups": 1}, {"fuse_qkv_params": False}])
+@pytest.mark.parametrize(("width", "memory", "held"), [(None, G, "self"), (16, None, "cross")])
+def test_nnx_attention_is_called_only_as_it_was_built(options, width, memory, held):
+    def call():
+        module = te.nnx.MultiHeadAttention(
+            16, 4, 2, **options, in_kv_features=width, rngs=nnx.Rngs(0)
+        )
+        return module(X, memory)
+
+    with pytest.raises(ValueError, match=f"parameters of {held} attention.*in_kv_features"):
+        jax.eval_shape(call)
+
+
 def test_nnx_trains_as_linen_does_under_its_transforms():
     options = {"activations": ["silu", "linear"], "use_bias": True}
     module, xs = linen.LayerNormMLP(24, **options), np.stack([X, 3 * G])

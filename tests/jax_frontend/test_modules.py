@@ -25,9 +25,11 @@ def test_off_it_is_flaxs_dense_general():
     assert set(variables) == {"params"}
     with te.autocast():
         got = ours.apply(variables, x)
-    np.testing.assert_allclose(
-        got, nn.DenseGeneral(**options).apply(nn.unbox(variables), x), atol=1e-6
-    )
+    params = nn.unbox(variables)["params"]
+    assert params["kernel"].shape == (6, 4, 2, 5)  # In the order given; Flax sorts the axes.
+    params["kernel"] = np.swapaxes(params["kernel"], 0, 1)
+    want = nn.DenseGeneral(**options).apply({"params": params}, x)
+    np.testing.assert_allclose(got, want, atol=1e-6)
 
 
 def test_changing_the_recipe_retraces_and_a_pullback_keeps_its_own():

@@ -143,7 +143,12 @@ def scanned(layer, x):
     return body(layer, jnp.zeros((4, 3)), jnp.stack([x, 8 * x, 2 * x]))[0]
 
 
-@pytest.mark.parametrize("use", [called_twice, scanned])
+def checkpointed(layer, x):
+    call = nn.remat(lambda layer, x: layer(x))
+    return call(layer, x) + call(layer, 8 * x)
+
+
+@pytest.mark.parametrize("use", [called_twice, scanned, checkpointed])
 def test_a_stock_train_state_keeps_the_state_of_a_layer_used_many_times(use):
     layer, x = nn.Dense(3, dot_general_cls=dot_general(DELAYED)), np.ones((4, 16), np.float32)
     variables = jit(layer.init)(KEY, x)
@@ -151,7 +156,8 @@ def test_a_stock_train_state_keeps_the_state_of_a_layer_used_many_times(use):
 
     @jit
     def train(state):
-        gradients = jax.grad(lambda v: state.apply_fn(v, x).sum())(state.params)
+        mark = te.shared if use is checkpointed else lambda variables: variables
+        gradients = jax.grad(lambda v: state.apply_fn(mark(v), x).sum())(state.params)
         return state.apply_gradients(grads=gradients)
 
     after = train(train(state)).params

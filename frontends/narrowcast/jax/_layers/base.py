@@ -66,10 +66,6 @@ class Layer:
         """Each parameter's value, and each child's module."""
 
     @abc.abstractmethod
-    def _holds(self, name: str) -> bool:
-        """Whether a child of that name has parameters already."""
-
-    @abc.abstractmethod
     def _input(self, x: Array) -> Array:
         """`x`, in the dtype of the computation."""
 

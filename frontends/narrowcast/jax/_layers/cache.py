@@ -8,6 +8,7 @@ from jax.experimental import checkify
 from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _partition
+from narrowcast.jax.attention import SequenceDescriptor
 from narrowcast_core.attention.cache import CacheFullError
 from narrowcast_core.host import Array
 
@@ -19,6 +20,20 @@ def _write(held: Array, at: Array, new: Array) -> Array:
     held = jnp.asarray(held)
     out = PartitionSpec(*_partition.explicit_spec(held))
     return _partition.automatically(write, (held, at, new), out)
+
+
+def _lengths(x: Any) -> Array:
+    """Those of a descriptor that has one length a row, for queries and keys alike; else None."""
+    padded = isinstance(x, SequenceDescriptor) and len(x.seqlens) == 1 and not x.seq_offsets
+    return x.seqlens[0] if padded else None
+
+
+def opening(x: Any, count: int, capacity: int) -> Any:
+    """Of a mask or a bias for a whole cache, the part among its first `count` tokens."""
+    if (lengths := _lengths(x)) is not None:
+        return SequenceDescriptor.from_seqlens(jnp.minimum(lengths, count))
+    sides = getattr(x, "shape", ())[-2:]
+    return x[(..., *(slice(count if n == capacity else n) for n in sides))] if sides else x
 
 
 class Cache(NamedTuple):
@@ -75,8 +90,11 @@ class Cache(NamedTuple):
         fits = self.positions(y.shape[1]) < self.capacity
         return jnp.where(fits[None, :, None], y, jnp.nan)
 
-    def rows(self, x: Array, count: int) -> Array:
+    def rows(self, x: Any, count: int) -> Any:
         """Of a mask or a bias with a row for every position, those of the next `count` tokens."""
+        if (lengths := _lengths(x)) is not None:
+            queries = jnp.clip(lengths - self.cache_index, 0, count)
+            return SequenceDescriptor.from_seqlens((queries, lengths))
         if getattr(x, "ndim", 0) < 2 or x.shape[-2] in (1, count) or x.shape[-2] != self.capacity:
             return x
         return jnp.take(x, self.positions(count), -2, mode="clip")

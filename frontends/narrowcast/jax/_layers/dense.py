@@ -59,9 +59,10 @@ class DenseGeneral(Layer):
 
     Attributes:
         features: the output axes.
-        kernel_init, bias_init: by default, truncated normal by fan-in, and zeros.
+        kernel_init, bias_init: by default, truncated normal by fan-in, and zeros. The kernel is
+            initialised as a matrix, and then reshaped.
         kernel_axes, bias_axes: the parameters' logical axis names.
-        axis: the input axes to sum over.
+        axis: the input axes to sum over, in the kernel's order.
         input_axes: logical names, applied to the input as a sharding constraint.
         transpose_batch_sequence: a hint; the result is the same in either layout.
     """
@@ -92,7 +93,7 @@ class DenseGeneral(Layer):
         x, axes = self._input(inputs), as_tuple(self.axis)
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
             raise ValueError(f"axis={self.axis} is out of range for an input of shape {x.shape}")
-        axes = tuple(sorted(axis % x.ndim for axis in axes))
+        axes = tuple(axis % x.ndim for axis in axes)
         own = self._bind(self._parts(*(x.shape[axis] for axis in axes)))
         return dense(
             x,

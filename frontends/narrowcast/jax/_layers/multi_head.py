@@ -20,7 +20,7 @@ from narrowcast.jax._layers.base import (
     kernel_initializer,
     side_by_side,
 )
-from narrowcast.jax._layers.cache import Cache
+from narrowcast.jax._layers.cache import Cache, opening
 from narrowcast.jax._layers.dense import DenseGeneral, refuse_low_rank
 from narrowcast.jax._layers.norm import LayerNormDenseGeneral
 from narrowcast_core.attention.call import check_mask_type, check_window
@@ -119,6 +119,10 @@ class MultiHeadAttention(Layer):
             )
 
     @abc.abstractmethod
+    def _made_for(self) -> str | None:
+        """The kind of attention, "self" or "cross", that it holds; None if either will do."""
+
+    @abc.abstractmethod
     def _load_cache(self) -> Cache | None:
         """None if this call is to make it."""
 
@@ -128,6 +132,11 @@ class MultiHeadAttention(Layer):
     def _heads(self) -> Heads:
         size = check_size("head_dim", self.head_dim)
         return check_heads(self.num_attention_heads, self.num_gqa_groups, size)
+
+    def _packs_qkv(self) -> bool:
+        """Whether self attention has one projection."""
+        heads = self._heads()
+        return self.fuse_qkv_params and heads.groups == heads.queries
 
     def _parts(self, width: int, memory_width: int | None) -> Parts:
         """Without `memory_width`, it is self attention."""
@@ -163,7 +172,7 @@ class MultiHeadAttention(Layer):
             return Child(DenseGeneral, (memory_width or width,), linear(heads.key_width, *each))
 
         parts: Parts
-        if self.fuse_qkv_params and own_memory and heads.groups == heads.queries:
+        if own_memory and self._packs_qkv():
             parts = {"qkv": first(False, for_queries, plain, plain)}
         else:
             parts = {"query": first(own_memory and self.input_layernorm, for_queries)}
@@ -187,15 +196,15 @@ class MultiHeadAttention(Layer):
         for name, given in ("inputs_q", x), ("inputs_kv", memory):
             if given is not None and given.ndim != 3:
                 raise ValueError(f"{name} must be [batch, sequence, hidden]; got {given.shape}")
-        parts = self._parts(x.shape[-1], None if memory is None else memory.shape[-1])
-        if any(self._holds(name) and name not in parts for name in ("qkv", "query")):
-            kinds = ["self", "cross"][:: 1 if self._holds("qkv") else -1]
+        held, called = self._made_for(), "self" if memory is None else "cross"
+        if held not in (None, called):
             raise ValueError(
-                f"this MultiHeadAttention has the parameters of {kinds[0]} attention, but was "
-                f"called for {kinds[1]} attention. For self attention leave inputs_kv out: a "
-                "transform such as jit turns one array, passed twice, into two"
+                f"this MultiHeadAttention has the parameters of {held} attention, but was "
+                f"called for {called} attention. For self attention leave inputs_kv out: a "
+                "transform such as jit turns one array, passed twice, into two. For cross "
+                "attention, initialise it with inputs_kv; in NNX, with in_kv_features"
             )
-        return self._bind(parts)
+        return self._bind(self._parts(x.shape[-1], None if memory is None else memory.shape[-1]))
 
     def _mask_for_cache(self, cache: Cache, mask: Any, count: int) -> Any:
         """This step's mask. It hides the unfilled part of the cache, unless the mask type does."""
@@ -254,6 +263,9 @@ class MultiHeadAttention(Layer):
                 )
             query_offset = cache.cache_index
             mask, bias = self._mask_for_cache(cache, mask, x.shape[1]), cache.rows(bias, x.shape[1])
+        elif decode and max_decode_length is not None:
+            check_size("max_decode_length", max_decode_length)
+            mask, bias = (opening(given, x.shape[1], max_decode_length) for given in (mask, bias))
 
         def flat(y: Array, name: str) -> Array:
             return checkpoint_name(y, name).reshape(*y.shape[:2], y.shape[2] * y.shape[3])
@@ -284,8 +296,7 @@ class MultiHeadAttention(Layer):
                 k, v = after.cached_key.astype(q.dtype), after.cached_value.astype(q.dtype)
             elif decode:
                 length = k.shape[1] if max_decode_length is None else max_decode_length
-                shape = len(k), check_size("max_decode_length", length), *k.shape[2:]
-                self._store_cache(Cache.empty(shape, k.dtype, k))
+                self._store_cache(Cache.empty((len(k), length, *k.shape[2:]), k.dtype, k))
             y = own["core_attention"](
                 q, k, v, mask, bias, deterministic=deterministic, query_offset=query_offset
             )

@@ -39,10 +39,6 @@ class Module(nn.Module, Layer):
         return own
 
     @nn.nowrap
-    def _holds(self, name: str) -> bool:
-        return self.has_variable("params", name)
-
-    @nn.nowrap
     def _input(self, x: Array) -> Array:
         return jnp.asarray(x)
 

@@ -22,6 +22,12 @@ class DotProductAttention(Module, attention.DotProductAttention):
 
 class MultiHeadAttention(Module, multi_head.MultiHeadAttention):
     @nn.nowrap
+    def _made_for(self) -> str | None:
+        if self.has_variable("params", "qkv"):
+            return "self"
+        return "cross" if self._packs_qkv() and self.has_variable("params", "query") else None
+
+    @nn.nowrap
     def _load_cache(self) -> Cache | None:
         if not self.is_mutable_collection("cache"):
             raise ValueError("decode=True writes to the KV cache; pass mutable=['cache'] to apply")

@@ -118,9 +118,6 @@ class Module(nnx.Module, Layer):
                     )
         return own
 
-    def _holds(self, name: str) -> bool:
-        return hasattr(self, name)
-
     def _input(self, x: Array) -> jax.Array:
         return jnp.asarray(x, self.dtype)
 

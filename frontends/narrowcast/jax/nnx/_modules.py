@@ -53,7 +53,7 @@ class RelativePositionBiases(_Sized, positions.RelativePositionBiases):
 
 
 class MultiHeadAttention(Module, multi_head.MultiHeadAttention):
-    """`in_kv_features` is the width of `inputs_kv`, for cross attention."""
+    """It is cross attention only if given `in_kv_features`, the width of `inputs_kv`."""
 
     def __init__(
         self, in_features: int, *arguments: Any, in_kv_features: int | None = None, **options: Any
@@ -61,10 +61,14 @@ class MultiHeadAttention(Module, multi_head.MultiHeadAttention):
         if in_kv_features is not None:
             check_size("in_kv_features", in_kv_features)
         self._build((check_size("in_features", in_features), in_kv_features), *arguments, **options)
+        self.in_kv_features = in_kv_features
 
     @classmethod
     def _with_widths(cls, widths: tuple[Any, ...], **options: Any) -> Module:
         return cls(widths[0], in_kv_features=widths[1], **options)
+
+    def _made_for(self) -> str:
+        return "self" if self.in_kv_features is None else "cross"
 
     def init_cache(self, input_shape: Sequence[int], dtype: Any = None) -> None:
         """An empty KV cache for as many tokens as such an input has.
@@ -80,7 +84,7 @@ class MultiHeadAttention(Module, multi_head.MultiHeadAttention):
             setattr(self, name, nnx.Cache(value))
 
     def _load_cache(self) -> Cache:
-        if not self._holds("cache_index"):
+        if not hasattr(self, "cache_index"):
             raise ValueError("decode=True needs a KV cache; call init_cache(input_shape) first")
         return Cache(*(getattr(self, name)[...] for name in Cache._fields))
 
