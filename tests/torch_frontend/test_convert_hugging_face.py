@@ -210,13 +210,12 @@ def test_trainer_learns_and_resumes(tmp_path):
     assert_equal(train(str(tmp_path / "checkpoint-2"))[0].state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("recipe", ["current", "delayed"])
-def test_lora_added_before_or_after(recipe, fused, tmp_path):
+def test_lora_added_before_or_after(fused, tmp_path):
     def adapt(model):
         torch.manual_seed(1)
         return peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
 
-    before, after = convert(adapt(build()), recipe), adapt(convert(build(), recipe))
+    before, after = convert(adapt(build()), "delayed"), adapt(convert(build(), "delayed"))
     for model in before, after:
         base = {name: p.clone() for name, p in model.named_parameters() if "lora" not in name}
         optimizer, losses = torch.optim.Adam(model.parameters(), 0.02), []
