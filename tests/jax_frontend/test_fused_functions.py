@@ -114,6 +114,15 @@ def test_sharded_rows_are_never_gathered():
     assert "all-gather" not in compiled.as_text()
 
 
+def test_a_gain_may_be_sharded_like_the_rows():
+    x, gain = normal(8, 24), normal(24)
+    norm = jax.jit(lambda x, gain: layernorm(x, gain, None, "rmsnorm"))
+    with jax.set_mesh(jax.make_mesh((4,), ("data",))):
+        got = norm(*jax.device_put((x, gain), jax.P("data")))
+    assert got.sharding.spec[0] == "data"
+    assert_same_up_to_summation(got, norm(x, gain))
+
+
 def test_rmsnorm_keeps_its_inputs_dtype_and_can_be_returned():
     x, gain, kernel = normal(3, 24).astype(jnp.bfloat16), normal(24), normal(24, 2, 5)
     function = functools.partial(layernorm_dense, norm_type="rmsnorm", return_layernorm_output=True)

@@ -3,6 +3,7 @@
 import copy
 import functools
 import io
+import pickle
 
 import pytest
 import torch
@@ -362,6 +363,36 @@ def test_cached_weights_and_fused_accumulation(compiled):
     with quantized("block"):
         layer(randn(7, 24)).backward(randn(7, 24), inputs=[layer.fc2_weight])
     assert_equal(layer.fc1_weight.main_grad, before)
+
+
+@pytest.mark.parametrize("name", ["current", "forward only"])
+def test_tied_weights_accumulate_both_gradients(name):
+    plain, fused = (te.LayerNormMLP(24, 24, fuse_wgrad_accumulation=on) for on in (False, True))
+    fused.fc1_weight.main_grad = torch.zeros_like(fused.fc1_weight)
+    for layer in plain, fused:
+        trained(layer).fc2_weight = layer.fc1_weight
+        with quantized(PARTLY.get(name, name)):
+            layer(randn(7, 24)).backward(randn(7, 24, seed=1))
+    assert_equal(fused.fc1_weight.main_grad, plain.fc1_weight.grad)
+
+
+def test_a_replay_uses_the_parameters_that_were_swapped_in():
+    swapped = {name: (2 * p).detach().requires_grad_() for name, p in mlp().named_parameters()}
+    outputs = (
+        torch.func.functional_call(mlp(checkpoint=on), swapped, randn(7, 24))
+        for on in (False, True)
+    )
+    assert_equal(*(torch.autograd.grad(y.square().sum(), [*swapped.values()]) for y in outputs))
+
+
+def test_a_layer_without_biases_can_be_assigned_its_weights_then_moved_and_pickled():
+    source, layer = (
+        mlp(bias=False),
+        te.LayerNormMLP(24, 40, activation="swiglu", bias=False, device="meta"),
+    )
+    layer.load_state_dict(source.state_dict(), assign=True)
+    want = step(layer.to(DEVICE), "block", randn(7, 24), is_first_microbatch=True)
+    assert_equal(step(pickle.loads(pickle.dumps(layer)), "block", randn(7, 24)), want)
 
 
 def test_copies_carry_on_alike():

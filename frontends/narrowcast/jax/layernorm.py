@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from narrowcast.jax import _partition
 from narrowcast.jax._host import HOST
 from narrowcast.jax._operands import as_floats, check_norm
 from narrowcast_core.host import Array
@@ -36,4 +37,4 @@ def layernorm(
         v, gain, shift = widen(HOST, operands)
         return jnp.astype(norm.value(v, norm.statistics(HOST, v), gain, shift), x.dtype)
 
-    return compute(x, gamma, beta)
+    return _partition.automatically(compute, (x, gamma, beta), jax.P(*_partition.explicit_spec(x)))

@@ -156,12 +156,13 @@ def _accumulating(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
             continue
         buffer = main_grad_of(item.weight) if item.how.main_grad is None else item.how.main_grad
         layer = layer.with_gradient(item.operand, dtype_name(buffer.dtype))
-        into[item.operand] = claim(buffer, item.how.overwrite) if is_eager(g) else None
+        if is_eager(g) and not any(buffer is other for _, other in buffers):  # Weights may be tied.
+            into[item.operand] = claim(buffer, item.how.overwrite)
         buffers.append((item, buffer))
     static, ticket = (layer, ctx.features), None
     gradients = list(run_pass(_backward, static, g, state, key, *into.values(), *saved))
     for (operand, _, weight, how), buffer in buffers:
-        if is_eager(g):
+        if into[operand] is not None:
             write_back(buffer, gradients[operand])
         else:
             receipt = accumulate(buffer, gradients[operand], how.overwrite, next(_serial))

@@ -37,10 +37,11 @@ def _check_rate(name: str, rate: object) -> float:
 
 
 def _is_stock(mlp: torch.nn.Module) -> bool:
-    """Whether nothing would miss its being called: a hook, a wrapper, a replaced `forward`."""
+    """Whether nothing would miss its being called."""
     return (
         type(mlp) is LayerNormMLP
         and "forward" not in mlp.__dict__
+        and mlp._compiled_call_impl is None
         and not (mlp._forward_pre_hooks or mlp._forward_hooks)
         and not (mlp._backward_pre_hooks or mlp._backward_hooks or _has_any_global_hook())
     )

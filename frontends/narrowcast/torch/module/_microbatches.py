@@ -73,6 +73,10 @@ class Microbatched(Scaled):
             if region := _eager_region():
                 region.weights[id(self)] = codes
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy quantizes its weights for itself. `pickle` could not load the FP8 codes."""
+        return {**super().__getstate__(), "_cached": None}
+
     def _reset_state(self, device: torch.device) -> None:
         super()._reset_state(device)
         self._cached = None

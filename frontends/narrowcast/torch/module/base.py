@@ -94,6 +94,13 @@ class TransformerEngineBaseModule(Microbatched, Leaf):
                     vector.fill_(initializer)
         self._reset_state(next(self.parameters()).device)
 
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        """`assign=True` takes the parameters off "meta", and the absent biases must follow."""
+        super()._load_from_state_dict(*arguments)
+        for name, buffer in self.named_buffers(recurse=False):
+            if buffer.is_meta and not buffer.numel():
+                setattr(self, name, next(self.parameters()).new_empty(0))
+
     def _results(self, out: Tensor, bias: Tensor | None, normed: Tensor | None = None) -> Any:
         """The output, then the unadded bias and the norm's output if they were asked for."""
         results = [out]

@@ -87,22 +87,14 @@ class LayerNormMLP(Normed):
         self, x: Tensor, norm: _functional.Norm | None, first: bool | None, residual: bool
     ) -> Tensor:
         """With `residual`, the second bias is added even if it is also returned."""
+        adds = self.use_bias and (residual or not self.return_bias)
+        # Read now: by the time of a replay, `functional_call` has put the module's own back.
+        fc1 = [self.fc1_weight], [self.fc1_bias] if self.use_bias else None
+        fc2 = self.fc2_weight, self.fc2_bias if adds else None
+        options: Any = {"activation_params": self._activation_params, "first": first}
 
         def run(x: Tensor) -> Tensor:
-            adds = self.use_bias and (residual or not self.return_bias)
-            return _functional.mlp(
-                self,
-                x,
-                [self.fc1_weight],
-                [self.fc1_bias] if self.use_bias else None,
-                self.fc2_weight,
-                self.fc2_bias if adds else None,
-                self.activation,
-                norm,
-                residual,
-                activation_params=self._activation_params,
-                first=first,
-            )
+            return _functional.mlp(self, x, *fc1, *fc2, self.activation, norm, residual, **options)
 
         if self.checkpoint and torch.is_grad_enabled():
             return torch.utils.checkpoint.checkpoint(run, x, use_reentrant=False)  # type: ignore[no-any-return]
