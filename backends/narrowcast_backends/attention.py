@@ -137,14 +137,15 @@ def _cudnn(call: Call, site: Site) -> Objections:
     if not site.sm:
         yield "it needs an NVIDIA GPU"
     yield from _tensor_cores(call, site)
-    yield from _lacks(call, "bias", "ALiBi", "sinks", "dropout", "return_max_logit")
+    # JAX compiles the seed of its dropout into the program, so each step would drop the same.
+    yield from _lacks(call, "ALiBi", "sinks", "dropout", "return_max_logit")
     limit = 256 if site.sm == 90 else 128
     if (size := max(call.key_size, call.value_size)) > limit:
         yield f"its heads are at most {limit} wide on {site.device.arch}, not {size}"
     if site.deterministic:
         yield "its backward pass sums in no fixed order"
-    if call.masked:
-        return  # All else can join the mask.
+    if call.masked or call.bias_array:
+        return  # All else can join that array.
     if call.sequences not in ("whole", "padded"):
         yield f"it takes no {call.sequences} sequences"
     if call.banded and call.right != 0:

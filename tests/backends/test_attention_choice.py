@@ -32,7 +32,7 @@ PACKED = {"sequences": "packed"}
         ({"square": False, "bottom_right": True}, "varlen", "chunked"),
         ({"sequences": "cached", "square": False, "bottom_right": True}, "varlen", "chunked"),
         ({"masked": True}, "sdpa_expanded", "cudnn"),
-        ({"bias": "post_scale_bias"}, "sdpa_expanded", "chunked"),
+        ({"bias": "post_scale_bias"}, "sdpa_expanded", "cudnn"),
         ({"bias": "post_scale_bias", "sinks": True}, "chunked", "chunked"),
         ({"bias": "alibi"}, "flex", "chunked"),
         ({"bias": "alibi", "dropout": 0.1}, "chunked", "chunked"),

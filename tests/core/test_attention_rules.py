@@ -46,8 +46,9 @@ def test_the_range_of_keys_is_exact(band):
 
 
 def test_slopes_are_those_of_the_alibi_paper():
-    assert alibi_slopes(8) == [2.0**-i for i in range(1, 9)]
-    assert alibi_slopes(12) == alibi_slopes(8) + alibi_slopes(16)[:8:2]
+    eight, twelve, sixteen = (alibi_slopes(np.arange(n)).tolist() for n in (8, 12, 16))
+    assert eight == [2.0**-i for i in range(1, 9)]
+    assert twelve == eight + sixteen[:8:2]
 
 
 def test_no_page_is_lent_twice_moved_or_lost():

@@ -21,6 +21,7 @@ PADDED = WHOLE._replace(mask="padding_causal", queries=RAGGED)
 CASES = {
     # The case, and its kernels on NVIDIA: in PyTorch, and in JAX.
     "causal": (WHOLE, "sdpa", "cudnn"),
+    "odd": (WHOLE._replace(mask="no_mask", queries=(299, 299)), "sdpa", "cudnn"),
     "window": (WHOLE._replace(window=(150, 0)), "varlen", "cudnn"),
     "both sides": (WHOLE._replace(mask="no_mask", window=(9, 140)), "varlen", "chunked"),
     "sinks": (PADDED._replace(softmax="learnable"), "varlen", "chunked"),
@@ -37,7 +38,7 @@ CASES = {
         "chunked",
     ),
     "arbitrary": (WHOLE._replace(mask="arbitrary"), "sdpa_expanded", "cudnn"),
-    "bias": (WHOLE._replace(bias="post_scale_bias"), "sdpa_expanded", "chunked"),
+    "bias": (WHOLE._replace(bias="post_scale_bias"), "sdpa_expanded", "cudnn"),
 }
 LINEAR = ["causal", "window", "both sides", "sinks", "padding"]
 may_fall_back = pytest.mark.filterwarnings("ignore::narrowcast_backends.dispatch.FallbackWarning")

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, PartitionSpec
 
+import jax_cudnn_model
 from attention_oracle import CASES, GROUPS, HEADS, Case, assert_matches, expected
 from jax_attention_support import function, quick_jit, run
 from narrowcast.jax import _attention_kernels
@@ -56,15 +57,53 @@ def test_in_chunks(name, form, patch):
     assert_matches(CASES[name], *run(CASES[name], form))
 
 
-@pytest.mark.parametrize("name", ["window", "padding", "arbitrary"])
-def test_on_cudnn(name, patch):
-    """XLA's implementation stands in: it takes the same arguments, and averages a hidden row."""
-    stock = jax.nn.dot_product_attention
-    patch(jax.nn, "dot_product_attention", lambda *xs, implementation, **how: stock(*xs, **how))
-    patch(jax.lax, "platform_dependent", lambda x, cuda, default: cuda(x))
-    patch(_attention_kernels, "choose", lambda *_: "cudnn")
-    case = CASES[name]._replace(softmax="vanilla", sizes=(12, 4))
-    assert_matches(case, *run(case))
+HALF = 2**-8
+"""Of an array's largest value: a few roundings to float16."""
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="tests/gpu runs the kernel")
+
+
+@on_a_cpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(window=(2, 0), sizes=(12, 4)),
+        CASES["no mask"],
+        CASES["padding"]._replace(softmax="vanilla"),
+        CASES["arbitrary"],
+        Case("causal_bottom_right", keys=(4, 4, 4), bias="pre_scale_bias"),
+    ],
+    ids=["window", "no mask", "padding", "arbitrary", "bias"],
+)
+def test_on_cudnn(case, patch):
+    jax_cudnn_model.install(patch)
+    assert_matches(case, *run(case, dtype=np.float16), HALF)
+    assert last_choice().kernel == "cudnn"
+
+
+@on_a_cpu
+def test_cudnn_under_vmap_gives_each_example_its_gradients(patch):
+    """The keys and the bias are shared, and the bias is too large for float16."""
+    jax_cudnn_model.install(patch)
+    case = Case(queries=(6, 6), bias="post_scale_bias")
+    (q, k, v, bias, _), grad, _ = case.arrays()
+    q, k, v, grad = (x.astype(np.float16) for x in (q, k, v, grad))
+
+    def d_bias(q, grad):
+        attend = functools.partial(dot_product_attention, q, k, v, None)
+        return jax.vjp(attend, bias + 7e4)[1](grad)[0]
+
+    got = quick_jit(jax.vmap(d_bias))(np.stack([q, q]), np.stack([grad, -grad]))
+    want = expected(case)[2][3]
+    np.testing.assert_allclose(got, [want, -want], rtol=0, atol=4 * HALF * np.abs(want).max())
+    assert last_choice().kernel == "cudnn"
+
+
+def test_cudnn_does_not_repeat_a_bias(patch):
+    jax_cudnn_model.install(patch)
+    x, bias = jax.ShapeDtypeStruct((2, 6, 4, 8), jnp.bfloat16), normal(1, 4, 6, 6)
+    attend = functools.partial(dot_product_attention, attn_mask_type="padding")
+    jax.eval_shape(attend, x, x, x, np.zeros((2, 1, 6, 6), bool), bias)
+    assert "repeat the bias" in last_choice().declined["cudnn"]
 
 
 def test_lowers_to_cudnn_on_an_h100(patch):

@@ -10,8 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast.torch as te
 from attention_oracle import CASES, GROUPS, HEADS, Case, assert_matches, expected
-from narrowcast.torch.attention import last_choice
+from narrowcast.torch.attention import _chunked, _kernels, last_choice
 from narrowcast_core.attention import plain
+from narrowcast_core.attention.visibility import located
 from torch_attention_support import layer_for, on_kernel, run, tensor
 from torch_support import DEVICE, assert_equal, randn, saved_tensors
 
@@ -36,8 +37,14 @@ def test_matches_the_oracle(name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_in_chunks(name, monkeypatch):
+@pytest.mark.parametrize("as_one_op", [False, True])
+def test_in_chunks(name, as_one_op, monkeypatch):
+    def one_op(call, x):
+        return _chunked._as_one_op(call, located(_chunked.ARITHMETIC, call, x))
+
     monkeypatch.setattr(plain, "CHUNK", 3)
+    if as_one_op:
+        monkeypatch.setattr(_chunked, "attend", one_op)
     with on_kernel("chunked"):
         assert_matches(CASES[name], *run(CASES[name], *layouts(CASES[name])[-1]))
 
@@ -112,6 +119,16 @@ def test_a_row_that_a_bias_hides_gives_zeros(softmax_type):
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(out.sum(), inputs))
 
 
+@pytest.mark.parametrize("far", [-1e5, 1e5])
+def test_a_bias_may_be_too_large_for_the_operands(far):
+    inputs, bias = [x.half() for x in qkv()], randn(1, 1, 6, 6).round()
+    got, want = (
+        attention()(*inputs, core_attention_bias_type="post_scale_bias", core_attention_bias=b)
+        for b in (bias + far, bias)
+    )
+    torch.testing.assert_close(got, want, rtol=0, atol=2**-8)  # A few float16 roundings.
+
+
 @pytest.mark.parametrize("options", [{}, {"window_size": (2, 0)}, {"attn_mask_type": "arbitrary"}])
 def test_nan_stays(options):
     nothing = torch.zeros(6, 6, dtype=torch.bool, device=DEVICE)
@@ -175,6 +192,25 @@ def test_checkpoints_change_nothing():
     assert not any(x.shape[-2:] == (6, 6) for x in saved)
 
 
+def test_a_reentrant_checkpoint_asks_for_the_same_kernel(monkeypatch):
+    """Another kernel would drop other weights in backward."""
+    layer, calls = attention(qkv_format="thd", attn_mask_type="padding_causal"), []
+    monkeypatch.setattr(_kernels, "choose", lambda call, device: calls.append(call) or "chunked")
+
+    def attend(q, k, v, q_bounds, k_bounds):
+        return layer(q, k, v, cu_seqlens_q=q_bounds, cu_seqlens_kv=k_bounds)
+
+    inputs = *(x[:, 0] for x in qkv(grad=True)), *[tensor([0, 2, 6])] * 2
+    checkpoint(attend, *inputs, use_reentrant=True).sum().backward()
+    assert [call.square for call in calls] == [True, True]
+
+
+def test_no_packed_sequences_reach_no_kernel():
+    layer = attention(qkv_format="thd", attn_mask_type="padding")
+    assert not layer(*(x[:, 0] for x in qkv()), cu_seqlens_q=tensor([0])).any()
+    assert "no queries" in last_choice().declined["varlen"]
+
+
 def test_plain_causal_attention_is_one_call_and_no_copy():
     layer, inputs = attention(qkv_format="bshd"), [x.bfloat16() for x in qkv(2, 64)]
     with torch.profiler.profile() as profile:
@@ -217,6 +253,24 @@ def test_compiles_once_for_any_length():
     assert_equal(fast(*qkv(5, 3)), layer(*qkv(5, 3)))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_equal(fast(*qkv(9, 4)), layer(*qkv(9, 4)))
+
+
+def test_the_fallback_compiles_once_for_any_length(monkeypatch):
+    """The output is linear in the values, so their gradient shows what backward dropped."""
+    monkeypatch.setattr(plain, "CHUNK", 4)
+    torch.compiler.reset()
+    layer = attention(attention_dropout=0.5)
+    with on_kernel("chunked"):
+        fast = torch.compile(layer, fullgraph=True, backend="eager")
+        for s, stance in (11, "default"), (19, "fail_on_recompile"):
+            q, k, v = inputs = qkv(s, grad=True)
+            for x in inputs:
+                torch._dynamo.mark_dynamic(x, 0)
+            with torch.compiler.set_stance(stance):
+                out, again = fast(q, k, v), fast(q, k, v)
+            (grad,) = torch.autograd.grad(out.sum(), v)
+            torch.testing.assert_close((grad * v).sum(), out.sum(), rtol=0, atol=1e-3)
+            assert not torch.equal(out, again)
 
 
 def test_state():

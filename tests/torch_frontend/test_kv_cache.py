@@ -127,6 +127,17 @@ def test_a_full_cache_loses_nothing(options, counts, message):
     decoder.step({"a": 1, "b": 1})
 
 
+def test_a_layer_that_missed_a_step_refuses_until_the_sequence_ends():
+    decoder = Decoder(cache_of(), [attention()])
+    decoder.step({"a": 2, "b": 2})
+    decoder.cache.pre_step({"a": 0, "b": 1})
+    decoder.cache.pre_step({"a": 0, "b": 1})
+    inputs = randn(1, 2, 4, 8), randn(1, 2, 2, 8), randn(1, 2, 2, 16)
+    with pytest.raises(RuntimeError, match="layer 1 never stored"):
+        attention()(*inputs, inference_params=decoder.cache)
+    decoder.step({"c": 3, "a": 1})
+
+
 def test_misuse():
     layer, cache = attention(qkv_format="bshd"), cache_of()
     q, k, v = randn(1, 2, 4, 8), randn(1, 2, 2, 8), randn(1, 2, 2, 16)

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from narrowcast_core.checks import check_choice
-from narrowcast_core.host import check_float
+from narrowcast_core.host import Array, check_float
 
 UNBOUNDED = -1
 BIAS_TYPES = "no_bias", "pre_scale_bias", "post_scale_bias", "alibi"
@@ -172,8 +172,10 @@ def check_bias(type_name: str, bias_type: Any, name: str, given: bool) -> None:
         raise ValueError(f"{type_name}={bias_type!r} needs {name}; pass it, or choose 'no_bias'")
 
 
-def alibi_slopes(heads: int) -> list[float]:
-    """A geometric series for the largest power of two; other heads fall between its terms."""
-    base = 1 << (heads.bit_length() - 1)
-    steps = [i + 1.0 for i in range(base)] + [i + 0.5 for i in range(heads - base)]
-    return [2.0 ** (-8 * step / base) for step in steps]
+def alibi_slopes(head: Array) -> Array:
+    """A geometric series for the largest power of two; other heads fall between its terms.
+
+    `head` counts the heads from 0 on the device: a copy from the host would break a CUDA graph.
+    """
+    base = 1 << (operator.index(head.shape[0]).bit_length() - 1)
+    return 2.0 ** ((head + 1 - (head >= base) * (base + 0.5)) * (-8 / base))

@@ -5,6 +5,7 @@ and `biased` are elementwise, so they serve whole matrices and a fused kernel's 
 """
 
 import functools
+import math
 import operator
 
 from narrowcast_core.attention.call import UNBOUNDED, Call
@@ -38,6 +39,23 @@ def biased(
 def crossed(x: Operands) -> tuple[Tokens, Tokens]:
     """The queries and the keys, shaped to broadcast to `[b, h, s, t]`."""
     return x.queries.map(lambda a: a[:, None, :, None]), x.keys.map(lambda a: a[:, None, None, :])
+
+
+def as_addend(host: Arithmetic, call: Call, x: Operands, zero: Array) -> tuple[Array, Array]:
+    """The bias and all masks as one array to add to the logits, and which rows see nothing.
+
+    `x` is `located`, and `zero` has the call's dtype, and the smallest shape that the kernel takes.
+    Kernels differ on a row that sees nothing, so here it sees all, and the caller must clear it.
+    """
+    xp, (queries, keys) = host.xp, crossed(x)
+    addend = biased(call, zero, queries, keys, x.bias, None)
+    if (seen := visible(call, queries, keys, x.hidden)) is not None:
+        addend = xp.where(seen, addend, -math.inf)
+    top = xp.amax(host.detach(addend), 3)[..., None]
+    blind = top == -math.inf
+    if x.bias is not None:  # A row far from 0 would not survive 16 bits. No shift alters a softmax.
+        addend = addend - xp.where(abs(top) > 256, top, 0.0)
+    return host.astype(xp.where(blind, 0.0, addend), call.dtype), blind
 
 
 def located(host: Arithmetic, call: Call, x: Operands) -> Operands:

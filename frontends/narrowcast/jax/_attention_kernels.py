@@ -1,18 +1,24 @@
 """Attention on cuDNN, and in plain arithmetic a chunk of queries at a time."""
 
+import functools
+import math
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_batching import sequential_vmap
 
+from narrowcast.jax import _partition
 from narrowcast.jax._host import JaxHost, device_of
 from narrowcast_backends.attention import Site, route
 from narrowcast_core.attention import plain
 from narrowcast_core.attention.call import UNBOUNDED, Call
 from narrowcast_core.attention.operands import PADDING, Operands
-from narrowcast_core.attention.visibility import cleared, crossed, located, visible
+from narrowcast_core.attention.visibility import as_addend, cleared, located
 from narrowcast_core.host import Array
 
 _DETERMINISTIC = re.compile(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(?!=(false|0))")
@@ -38,12 +44,18 @@ class _Arithmetic(JaxHost):
 ARITHMETIC = _Arithmetic()
 
 
-def _cudnn_obstacle(query: Array, key: Array, hidden: Array) -> str:
-    s, t = query.shape[1], key.shape[1]
-    if hidden is not None and (s % 2 or t % 2):
-        return "with a mask it needs even lengths"
-    if hidden is not None and hidden.shape[2:] != (s, t):
-        return "it would make this mask dense"
+def _cudnn_obstacle(call: Call, x: Operands) -> str:
+    (b, s), t = x.query.shape[:2], x.key.shape[1]
+    if given := [a.shape for a in (x.hidden, x.bias) if a is not None]:
+        # They become one array, which backward keeps. It must be no larger than one of them.
+        rows = 1 if call.sequences == "whole" else b
+        if math.prod(jnp.broadcast_shapes((rows, 1, s, t), *given)) > max(map(math.prod, given)):
+            if x.bias is not None:
+                return "it would repeat the bias for each sequence, head or position"
+            if given[0][2:] != (s, t):
+                return "it would make this mask dense"
+    if x.bias is not None and _partition.mesh_of((x.query, x.bias)).explicit_axes:
+        return "JAX cannot sum its gradient of a bias over Explicit mesh axes"
     if s == 1 or t == 1:
         return "it has no backward pass for a single query or key"
     try:
@@ -55,9 +67,9 @@ def _cudnn_obstacle(query: Array, key: Array, hidden: Array) -> str:
     return ""
 
 
-def choose(call: Call, query: Array, key: Array, hidden: Array) -> str:
-    device = device_of(query)
-    obstacles = (("cudnn", _cudnn_obstacle(query, key, hidden)),) if device.kind == "gpu" else ()
+def choose(call: Call, x: Operands) -> str:
+    device = device_of(x.query)
+    obstacles = (("cudnn", _cudnn_obstacle(call, x)),) if device.kind == "gpu" else ()
     deterministic = bool(_DETERMINISTIC.search(os.environ.get("XLA_FLAGS", "")))
     return route(call, Site("jax", device, deterministic, obstacles))
 
@@ -66,40 +78,73 @@ def run(kernel: str, call: Call, x: Operands, rng: Array) -> Result:
     x = located(ARITHMETIC, call, x)
     if kernel != "cudnn":
         return _chunked(call, x, rng)
+    fused: Callable[[Operands], Array] = functools.partial(_cudnn, call)
+    # JAX's batching rule fails on a broadcast mask, and mixes up the gradients of a shared bias.
+    # Its older form also fails on any operand that is not mapped.
+    if call.masked or call.bias_array or jax.__version_info__ < (0, 11, 2):
+        fused = _looped_under_vmap(fused)
     # A traced function may yet be given arrays that live on the CPU.
     return lax.platform_dependent(  # type: ignore[no-any-return]
-        x, cuda=lambda x: (_cudnn(call, x), None), default=lambda x: _chunked(call, x, rng)
+        x, cuda=lambda x: (fused(x), None), default=lambda x: _chunked(call, x, rng)
     )
 
 
+def _looped_under_vmap(f: Callable[[Operands], Array]) -> Callable[[Operands], Array]:
+    def forward(x: Operands) -> tuple[Array, Any]:
+        structures = []  # No two traces give equal pullbacks, so only their leaves can loop.
+
+        def flat(x: Operands) -> tuple[Array, list[Array]]:
+            out, pullback = jax.vjp(f, x)
+            structures.append(jax.tree.structure(pullback))
+            return out, jax.tree.leaves(pullback)
+
+        out, leaves = sequential_vmap(flat)(x)
+        return out, jax.tree.unflatten(structures[0], leaves)
+
+    looped = jax.custom_vjp(sequential_vmap(f))
+    looped.defvjp(forward, sequential_vmap(lambda pullback, grad: pullback(grad)))
+    return looped
+
+
 def _cudnn(call: Call, x: Operands) -> Array:
+    """Lengths are made even, since JAX refuses the backward pass of odd ones."""
+    (b, s), t = x.query.shape[:2], x.key.shape[1]
     size = -(-max(call.key_size, call.value_size) // 8) * 8
     operands = [
-        jnp.pad(a, [(0, 0)] * 3 + [(0, size - a.shape[3])]) for a in (x.query, x.key, x.value)
+        jnp.pad(a, [(0, 0), (0, a.shape[1] % 2), (0, 0), (0, size - a.shape[3])])
+        for a in (x.query, x.key, x.value)
     ]
 
     def attend(**how: Array) -> Array:
         out = jax.nn.dot_product_attention(
             *operands, scale=call.scale, implementation="cudnn", **how
         )
-        return out[..., : call.value_size]
+        return out[:, :s, :, : call.value_size]
 
-    # cuDNN's result for a row that sees nothing is undefined. So it sees something, and is cleared.
-    if call.masked:
-        seen = visible(call, *crossed(x), x.hidden)
-        blind = ~seen.any(3, keepdims=True)
-        return jnp.where(blind.transpose(0, 2, 1, 3), 0, attend(mask=seen | blind))
+    if call.masked or call.bias_array:
+        addend, blind = as_addend(ARITHMETIC, call, x, jnp.zeros((1, 1, s, t), call.dtype))
+        addend = jnp.pad(addend, [(0, 0), (0, 0), (0, s % 2), (0, 0)])
+        addend = jnp.pad(addend, [(0, 0)] * 3 + [(0, t % 2)], constant_values=-math.inf)
+        hidden = addend < -(2**14)  # JAX has a finite stand-in for -inf that cuDNN can take.
+        out = attend(
+            bias=jnp.where(hidden, 0, addend) if call.bias_array else None,
+            mask=~hidden,
+            # The mask says so too, but this lets the kernel skip half of it.
+            is_causal=call.sequences == "whole" and call.right == 0 and call.square,
+        )
+        return jnp.where(blind.transpose(0, 2, 1, 3), 0, out)
     window = None if call.left == UNBOUNDED else (call.left, 0)
+    attend_band = functools.partial(attend, is_causal=call.banded, local_window_size=window)
     if call.sequences == "whole":
-        return attend(is_causal=call.banded, local_window_size=window)
-    s, t = ((a.segment != PADDING).sum(1, dtype=jnp.int32) for a in (x.queries, x.keys))
-    out = attend(
-        is_causal=call.banded,
-        local_window_size=window,
-        query_seq_lengths=jnp.maximum(s, 1),
-        key_value_seq_lengths=jnp.maximum(t, 1),
+        if t % 2 == 0 or (call.banded and s <= t):  # No query sees an added key.
+            return attend_band()
+        return attend_band(key_value_seq_lengths=jnp.full(b, t, jnp.int32))
+    # The result of a row that sees nothing is undefined. So it sees a zero, and is cleared.
+    queries, keys = (
+        jnp.maximum((a.segment != PADDING).sum(1, dtype=jnp.int32), 1) for a in (x.queries, x.keys)
     )
-    return cleared(ARITHMETIC, out, x.queries)  # With no keys, it saw one of value zero.
+    out = attend_band(query_seq_lengths=queries, key_value_seq_lengths=keys)
+    return cleared(ARITHMETIC, out, x.queries)
 
 
 def _plain(call: Call, x: Operands, rng: Array) -> Result:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _attention_kernels, _partition, _sequences
@@ -87,7 +88,8 @@ def dot_product_attention(
         x = x._replace(bias=_like_logits("bias", bias, (b, h, s, t)))
         check_float("bias", x.bias.dtype.name)
     if attn_bias_type == "alibi":
-        x = x._replace(slopes=jnp.array(checks.alibi_slopes(h), jnp.float32).reshape(1, h, 1, 1))
+        slopes = checks.alibi_slopes(np.arange(h))
+        x = x._replace(slopes=jnp.array(slopes, jnp.float32).reshape(1, h, 1, 1))
     sequences, square = "whole", s == t
     if isinstance(given, SequenceDescriptor):
         _sequences.check(given, b, (s, t))
@@ -114,7 +116,7 @@ def dot_product_attention(
         max_logit=bool(return_max_logit),
         empty=0 in (b, s, t),
     )
-    kernel = _attention_kernels.choose(call, q, k, x.hidden)
+    kernel = _attention_kernels.choose(call, x)
     out, largest = _attend(kernel, call, x, given, query_offset, dropout_rng if dropout else None)
     return (out, largest) if return_max_logit else out
 

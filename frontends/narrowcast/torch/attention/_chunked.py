@@ -1,38 +1,146 @@
-"""The plain form, a chunk of queries at a time, so that memory is linear in the sequence."""
+"""The plain form, a chunk of queries at a time, so that memory is linear in the sequence.
+
+`torch.compile` sees one op. It would unroll the loop, and then compile again for every length.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from narrowcast.torch._host import dtype_name
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast_core.attention import plain
 from narrowcast_core.attention.call import Call
-from narrowcast_core.attention.operands import Operands
+from narrowcast_core.attention.operands import Operands, Tokens
 from narrowcast_core.attention.visibility import key_range, located
 
 Result = tuple[Tensor, Tensor | None]
+Drop = Callable[[Tensor], Tensor]
+_LEARNED = "query", "key", "value", "bias", "sinks"
+_SCHEMA = (
+    "Tensor?[] constants, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, "
+    "float scale, SymInt left, SymInt right, bool bottom_right, str sequences, str bias_type, "
+    "float dropout, bool max_logit"
+)
 
 
-def _plain(call: Call, x: Operands) -> Result:
-    return plain.attend(ARITHMETIC, call, x, lambda p: torch.nn.functional.dropout(p, call.dropout))
-
-
-def _chunk(call: Call, x: Operands, start: int) -> Result:
+def _chunk(call: Call, x: Operands, drop: Drop, start: int) -> Result:
     queries, keys = x.query.shape[1], x.key.shape[1]
     stop = min(start + plain.CHUNK, queries)
     low, high = key_range(call, start, stop, queries, keys)
     x = x.along_queries(lambda a, axis: a.narrow(axis, start, stop - start))
-    return _plain(call, x.along_keys(lambda a, axis: a.narrow(axis, low, high - low)))
+    x = x.along_keys(lambda a, axis: a.narrow(axis, low, high - low))
+    return plain.attend(ARITHMETIC, call, x, drop)
+
+
+def _starts(x: Operands) -> range:
+    return range(0, max(x.query.shape[1], 1), plain.CHUNK)
+
+
+def _widened(x: Operands) -> Operands:
+    """So that the gradients of keys and values add up in fp32."""
+    return x._replace(key=x.key.float(), value=x.value.float())
+
+
+def _joined(call: Call, x: Operands, drop: Drop, chunk: Callable[..., Result]) -> Result:
+    x = _widened(x)
+    outs, largest = zip(*(chunk(call, x, drop, start) for start in _starts(x)), strict=True)
+    return torch.cat(outs, 1), torch.stack(largest).amax(0) if call.max_logit else None
+
+
+def _unpacked(constants: Sequence[Any], *arguments: Any) -> tuple[Call, Operands, Drop]:
+    """From the ops' arguments. Both of them drop the same weights, since they have one seed."""
+    q, k, v, bias, sinks, *band, sequences, bias_type, dropout, max_logit = arguments
+    *places, hidden, slopes, seed = constants
+    sizes = q.shape[2], k.shape[2], k.shape[3], v.shape[3]
+    call = Call(dtype_name(q.dtype), *sizes, *band)._replace(
+        sequences=sequences, bias=bias_type, dropout=dropout, max_logit=max_logit
+    )
+    generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
+
+    def drop(weights: Tensor) -> Tensor:
+        kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout
+        return weights * kept / (1 - dropout)  # type: ignore[no-any-return]
+
+    tokens = Tokens(*places[:2]), Tokens(*places[2:])
+    return call, Operands(q, k, v, *tokens, hidden, bias, slopes, sinks), drop
+
+
+def _op(name: str, schema: str) -> Any:
+    tags = (torch.Tag.cudagraph_unsafe,)  # The host reads the seed.
+    return torch.library.custom_op(f"narrowcast::{name}", mutates_args=(), schema=schema, tags=tags)
+
+
+@_op("chunked_attention", f"({_SCHEMA}) -> (Tensor, Tensor)")  # type: ignore[untyped-decorator]
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    out, largest = _joined(*_unpacked(*arguments), _chunk)
+    return out.contiguous(), out.new_zeros(out.shape[2]) if largest is None else largest
+
+
+@_op("chunked_attention_backward", f"(Tensor grad, {_SCHEMA}) -> Tensor[]")  # type: ignore[untyped-decorator]
+def _backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
+    call, x, drop = _unpacked(*arguments)
+    wide = _widened(x)
+    with torch.inference_mode(False), torch.enable_grad():  # Both, for autograd inside an op.
+        given = {name: a for name in _LEARNED if (a := getattr(wide, name)) is not None}
+        leaves = {name: a.detach().requires_grad_() for name, a in given.items()}
+        totals = [a.new_zeros(a.shape) for a in given.values()]
+        for start in _starts(x):
+            out, _ = _chunk(call, wide._replace(**leaves), drop, start)
+            rows = grad[:, start : start + plain.CHUNK]
+            parts = torch.autograd.grad(out, list(leaves.values()), rows)
+            for total, part in zip(totals, parts, strict=True):
+                total += part
+    return [total.to(getattr(x, name).dtype) for name, total in zip(given, totals, strict=True)]
+
+
+_forward.register_fake(
+    lambda _, q, k, v, *rest: (q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[2]))
+)
+_backward.register_fake(
+    lambda grad, _, *rest: [a.new_empty(a.shape) for a in rest[: len(_LEARNED)] if a is not None]
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*inputs[0], *inputs[1 : 1 + len(_LEARNED)])
+    ctx.static = inputs[1 + len(_LEARNED) :]
+    ctx.mark_non_differentiable(output[1])
+
+
+def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    constants, learned = saved[: -len(_LEARNED)], saved[-len(_LEARNED) :]
+    grads = iter(_backward(grad, list(constants), *learned, *ctx.static))
+    given = (None if a is None else next(grads) for a in learned)
+    # PyTorch takes a list that holds a None for one argument, and any other for several.
+    nothing = None if any(a is None for a in constants) else [None] * len(constants)
+    return nothing, *given, *[None] * len(ctx.static)
+
+
+_forward.register_autograd(_gradients, setup_context=_save)
+
+
+def _as_one_op(call: Call, x: Operands) -> Result:
+    seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
+    out, largest = _forward(
+        [*x.queries, *x.keys, x.hidden, x.slopes, seed],
+        *(x.query, x.key, x.value, x.bias, x.sinks),
+        *(call.scale, call.left, call.right, call.bottom_right),
+        *(call.sequences, call.bias, call.dropout, call.max_logit),
+    )
+    return out, largest if call.max_logit else None
 
 
 def attend(call: Call, x: Operands) -> Result:
     x = located(ARITHMETIC, call, x)
+    if torch.compiler.is_compiling():
+        return _as_one_op(call, x)
+    drop = functools.partial(torch.nn.functional.dropout, p=call.dropout)
     if x.query.shape[1] <= plain.CHUNK:
-        return _plain(call, x)
-    x = x._replace(key=x.key.float(), value=x.value.float())  # Their gradients add up in fp32.
-    chunks = [
-        checkpoint(_chunk, call, x, start, use_reentrant=False)
-        for start in range(0, x.query.shape[1], plain.CHUNK)
-    ]
-    largest = torch.stack([chunk[1] for chunk in chunks]).amax(0) if call.max_logit else None
-    return torch.cat([chunk[0] for chunk in chunks], 1), largest
+        return plain.attend(ARITHMETIC, call, x, drop)
+    return _joined(call, x, drop, functools.partial(checkpoint, _chunk, use_reentrant=False))

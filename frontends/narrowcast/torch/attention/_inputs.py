@@ -36,6 +36,15 @@ def check_keywords(arguments: Mapping[str, Any]) -> None:
             raise TypeError(f"DotProductAttention got an unexpected keyword argument {name!r}")
 
 
+def _same(a: Any, b: Any) -> bool:
+    """A reentrant checkpoint detaches each argument, and must yet get the same kernel twice."""
+    if a is b or torch.compiler.is_compiling():
+        return a is b
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor):
+        return False
+    return a.device == b.device and not a.is_meta and a.is_set_to(b)
+
+
 def sequences(
     call: Call,
     layout: str,
@@ -61,12 +70,14 @@ def sequences(
     alone = square and attention_type == "self"
     if alone and keys.bounds is None:
         keys = keys._replace(bounds=queries.bounds, padded_bounds=queries.padded_bounds)
-    square = square and queries.bounds is keys.bounds
+    square = square and _same(queries.bounds, keys.bounds)
     if layout == "thd":
         if queries.bounds is None or keys.bounds is None:
             raise ValueError("qkv_format='thd' needs cu_seqlens_q and cu_seqlens_kv")
-        shared = square and queries.padded_bounds is keys.padded_bounds
+        shared = square and _same(queries.padded_bounds, keys.padded_bounds)
         sides = _sequences.packed(q, k, (queries, keys), call.bottom_right, shared)
+        if any(side.longest == 0 or len(side.bounds) == 1 for side in sides):
+            call = call._replace(empty=True)
         return call._replace(sequences="packed", square=square), sides
 
     if mask is None and keys.bounds is None:
@@ -77,7 +88,7 @@ def sequences(
     masks = mask if isinstance(mask, Sequence) else (mask if alone else None, mask)
     if len(masks) != 2:
         raise ValueError(f"attention_mask must be one mask or a pair; got {len(masks)}")
-    square = square and (keys.bounds is not None or masks[0] is masks[1])
+    square = square and (keys.bounds is not None or _same(masks[0], masks[1]))
     real_k = _sequences.real_tokens(k, "kv", masks[1], keys.bounds)
     real_q = real_k if square else _sequences.real_tokens(q, "q", masks[0], queries.bounds)
     sides = _sequences.padded(real_q, real_k, call.bottom_right)
@@ -105,7 +116,7 @@ def slopes(bias_type: str, given: Tensor | None, q: Tensor, sides: Sides | None)
         return None
     heads, count = q.shape[2], q.shape[0] if sides is None else len(sides[0].bounds) - 1
     if given is None:
-        given = torch.tensor(alibi_slopes(int(heads)), dtype=torch.float32, device="cpu")
+        given = alibi_slopes(torch.arange(heads, dtype=torch.float32, device=q.device))
     if given.shape != (heads,) and given.shape != (count, heads):
         raise ValueError(
             f"alibi_slopes must have shape {[heads]} or {[count, heads]}; got {list(given.shape)}"

@@ -1,14 +1,12 @@
 """Attention on `scaled_dot_product_attention`."""
 
-import math
-
 import torch
 from torch import Tensor
 
 from narrowcast.torch.attention._arithmetic import ARITHMETIC, widened
 from narrowcast_core.attention.call import Call
 from narrowcast_core.attention.operands import Operands
-from narrowcast_core.attention.visibility import biased, crossed, located, visible
+from narrowcast_core.attention.visibility import as_addend, located
 
 _CPU_VECTOR = 64
 """With fewer keys than fill a vector, the CPU's kernel turns a row of NaN logits into zeros."""
@@ -42,20 +40,10 @@ def expanded(call: Call, x: Operands) -> Tensor:
     mask = blind = None
     if call.masked or call.bias_array:
         x = located(ARITHMETIC, call, x)
-        mask = _additive_mask(call, x)
-        # Kernels differ on a row that sees nothing. So it sees everything, and is then cleared.
-        blind = (mask == -math.inf).all(3, keepdim=True)
-        mask = mask.masked_fill(blind, 0)
+        mask, blind = as_addend(ARITHMETIC, call, x, x.query.new_zeros((1, 1, 1, x.key.shape[1])))
+        mask = widened(mask, 0)
     q, k, v = (widened(a, -(-a.shape[3] // 8) * 8) for a in (x.query, x.key, x.value))
     if (copies := call.heads // call.groups) > 1:
         k, v = (a[:, :, :, None].expand(-1, -1, -1, copies, -1).flatten(2, 3) for a in (k, v))
     out = _run(call, q, k, v, mask, False)[..., : call.value_size]
     return out if blind is None else out.masked_fill(blind.transpose(1, 2), 0)
-
-
-def _additive_mask(call: Call, x: Operands) -> Tensor:
-    queries, keys = crossed(x)
-    zeros = x.query.new_zeros((1, 1, 1, x.key.shape[1]))
-    mask: Tensor = biased(call, zeros, queries, keys, x.bias, None).to(zeros.dtype)
-    seen = visible(call, queries, keys, x.hidden)
-    return mask if seen is None else torch.where(seen, mask, -math.inf)

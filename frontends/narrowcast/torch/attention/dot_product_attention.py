@@ -185,7 +185,9 @@ class DotProductAttention(Leaf):
             slopes=_inputs.slopes(bias_type, alibi_slopes, q, sides),
             sinks=self._sinks(q),
         )
-        call = call._replace(bias=bias_type, empty=any(n == 0 for n in shape))
+        if any(n == 0 for n in shape):
+            call = call._replace(empty=True)
+        call = call._replace(bias=bias_type)
         kernel = _kernels.choose(call, q.device)
         if cache is not None and step is not None:
             out, largest = cache._attend(self.layer_number, step, layout, kernel, call, x)

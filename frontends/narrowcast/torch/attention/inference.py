@@ -98,6 +98,12 @@ class InferenceParams:
         self._caches = {layer: (k.detach(), v.detach()) for layer, (k, v) in self._caches.items()}
         self._step: _Step | None = None
         self._written: dict[int, bool] = {}
+        self._fed: list[Hashable] = []
+        """The sequences that have new tokens in this step."""
+        self._holders: dict[Hashable, frozenset[int]] = {}
+        """For each sequence with earlier tokens, the layers that stored them all."""
+        self._ready: frozenset[int] | None = None
+        """The layers that can take this step; None if any can."""
         self._before = torch.zeros(self.max_batch_size, dtype=torch.int32, device=self._device)
 
     def allocate_memory(self, layer_number: int) -> None:
@@ -119,7 +125,7 @@ class InferenceParams:
         `CacheFullError` is raised and nothing changes.
         """
         before = self._ledger.advance(step_dict)
-        self._written = {}
+        self._note_holders(step_dict)
         spare = [0] * (self.max_batch_size - len(before))
         self._before = torch.tensor(before + spare, dtype=torch.int32, device=self._device)
         self._step = self._plan(before, list(self.sequences.values()))
@@ -134,6 +140,14 @@ class InferenceParams:
             f"max_sequence_length={self.max_sequence_length}, is_paged={self.is_paged}, "
             f"sequences={dict(self.sequences)})"
         )
+
+    def _note_holders(self, step: Mapping[Hashable, int]) -> None:
+        """Closes the last step. A layer that missed it has others' keys in those places."""
+        written = frozenset(self._written)
+        held = self._holders | {n: self._holders.get(n, written) & written for n in self._fed}
+        self._holders = {name: held[name] for name in step if name in held}
+        self._ready = frozenset.intersection(*self._holders.values()) if self._holders else None
+        self._fed, self._written = [name for name, count in step.items() if count], {}
 
     def _plan(self, before: list[int], after: list[int]) -> _Step:
         device, size = self._device, self.page_size
@@ -166,6 +180,11 @@ class InferenceParams:
             raise RuntimeError(
                 f"layer {layer} has no step to run: call pre_step() before each forward pass, "
                 "and give each layer a layer_number of its own"
+            )
+        if self._ready is not None and layer not in self._ready:
+            raise RuntimeError(
+                f"layer {layer} never stored the tokens of an earlier pre_step(): run each layer "
+                "once in each step. Now end those sequences, or call reset()"
             )
         step = self._step
         if step.places.device != key.device:
