@@ -1,7 +1,5 @@
 """Runs the oracle's cases through dot_product_attention."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,10 +8,6 @@ from attention_oracle import packing
 from narrowcast.jax.attention import SequenceDescriptor, dot_product_attention
 
 GAP = 1
-_QUICK = {"xla_backend_optimization_level": 0}
-if jax.__version_info__ < (0, 11):
-    _QUICK["xla_cpu_use_fusion_emitters"] = False
-quick_jit = functools.partial(jax.jit, compiler_options=_QUICK)
 
 
 def _descriptor(case, form, hidden):
@@ -75,7 +69,7 @@ def run(case, form="lengths", dtype=np.float32):
     """What `assert_matches` takes."""
     operands, grad, hidden = case.arrays()
 
-    @quick_jit
+    @jax.jit
     def step(operands, grad, descriptor):
         out, pullback, largest = jax.vjp(
             lambda *xs: function(case, form)(*xs, descriptor), *operands, has_aux=True

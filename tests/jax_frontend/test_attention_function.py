@@ -10,7 +10,7 @@ from jax.sharding import AxisType, PartitionSpec
 
 import jax_cudnn_model
 from attention_oracle import CASES, GROUPS, HEADS, Case, assert_matches, expected
-from jax_attention_support import function, quick_jit, run
+from jax_attention_support import function, run
 from narrowcast.jax import _attention_kernels
 from narrowcast.jax.attention import SequenceDescriptor, dot_product_attention, last_choice
 from narrowcast_backends import dispatch
@@ -92,7 +92,7 @@ def test_cudnn_under_vmap_gives_each_example_its_gradients(patch):
         attend = functools.partial(dot_product_attention, q, k, v, None)
         return jax.vjp(attend, bias + 7e4)[1](grad)[0]
 
-    got = quick_jit(jax.vmap(d_bias))(np.stack([q, q]), np.stack([grad, -grad]))
+    got = jax.jit(jax.vmap(d_bias))(np.stack([q, q]), np.stack([grad, -grad]))
     want = expected(case)[2][3]
     np.testing.assert_allclose(got, [want, -want], rtol=0, atol=4 * HALF * np.abs(want).max())
     assert last_choice().kernel == "cudnn"
@@ -131,7 +131,7 @@ def test_memory_is_linear():
     def temporary(s):
         attend = functools.partial(dot_product_attention, softmax_type="off-by-one")
         x = jax.ShapeDtypeStruct((1, s, 1, 8), jnp.float32)
-        step = quick_jit(jax.grad(lambda x: attend(x, x, x).sum()))
+        step = jax.jit(jax.grad(lambda x: attend(x, x, x).sum()))
         return step.lower(x).compile().memory_analysis().temp_size_in_bytes
 
     assert temporary(16384) < 16384**2  # A quarter of the logits.
@@ -142,12 +142,12 @@ def test_decoding_from_an_offset():
     (q, k, v, *_), offsets = case.arrays()[0], np.array([0, 5, 2])
     rows = np.arange(3)[:, None], offsets[:, None] + np.arange(2)
     attend = functools.partial(dot_product_attention, window_size=(3, 0), attn_bias_type="alibi")
-    assert_close(quick_jit(attend)(q[rows], k, v, query_offset=offsets), expected(case)[0][rows])
+    assert_close(jax.jit(attend)(q[rows], k, v, query_offset=offsets), expected(case)[0][rows])
     assert str(last_choice()) == "chunked\n  not cudnn: it needs an NVIDIA GPU"
 
 
 def test_operands_in_one_array():
-    @quick_jit
+    @jax.jit
     def three_ways(x):
         return (
             dot_product_attention(x[:, :, 0], x[:, :, 1], x[:, :, 2]),
@@ -167,7 +167,7 @@ def test_dropout(patch):
     q, v = normal(3, 32, 2, 8), np.tile(np.eye(32, dtype=np.float32)[:, None], (3, 1, 2, 1))
     attend = functools.partial(dot_product_attention, q, q / 4, attn_mask_type="no_mask")
 
-    @quick_jit
+    @jax.jit
     def step(v, rng):
         dropped, pullback = jax.vjp(lambda v: attend(v, dropout_rate=0.25, dropout_rng=rng), v)
         return attend(v), dropped, *pullback(jnp.ones_like(dropped))
@@ -189,10 +189,10 @@ def test_vmap_and_explicit_sharding():
         return function(case)(q, k, v, None, None, given)[0]
 
     halves = jax.tree.map(lambda x: x.reshape(2, 2, *x.shape[1:]), (q, k, v, given))
-    assert_close(quick_jit(jax.vmap(attend))(*halves).reshape(want.shape), want)
+    assert_close(jax.jit(jax.vmap(attend))(*halves).reshape(want.shape), want)
     size = min(jax.device_count(), 2)
     with jax.set_mesh(jax.make_mesh((size,), ("data",), (AxisType.Explicit,))):
-        out = quick_jit(attend)(*jax.device_put((q, k, v, given), PartitionSpec("data")))
+        out = jax.jit(attend)(*jax.device_put((q, k, v, given), PartitionSpec("data")))
     assert out.sharding.spec[0] == "data"
     assert_close(out, want)
 

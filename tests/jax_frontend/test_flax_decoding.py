@@ -19,7 +19,6 @@ from jax_blocks import (
     filled,
     others,
 )
-from jax_quick import jit
 from jax_support import assert_equal, assert_same_up_to_summation
 from narrowcast.jax import flax as linen
 
@@ -29,9 +28,9 @@ def test_cached_decoding_matches_the_full_pass(name):
     (options, _), rest = BLOCKS[name], others(name)
     layer = Layer(**options)
     variables = filled(layer, X, *rest, decode=True)
-    want = jit(lambda: layer.apply(variables, X, *rest, True))()
+    want = jax.jit(lambda: layer.apply(variables, X, *rest, True))()
 
-    @jit
+    @jax.jit
     def decode(cache, x):
         return layer.apply(variables | cache, x, *rest, True, True, 6, mutable=["cache"])
 
@@ -48,10 +47,10 @@ def test_lengths_count_from_the_start_of_the_cache():
     lengths = te.attention.SequenceDescriptor.from_seqlens(np.array([6, 4]))
     variables = filled(module, X[:, :1], mask=lengths, decode=True, max_decode_length=6)
     apply = functools.partial(module.apply, mask=lengths, decode=True, mutable=["cache"])
-    decode = jit(apply)
+    decode = jax.jit(apply)
     (first, _), cache = decode(variables, X[:, :3])
     (second, _), _ = decode(variables | cache, X[:, 3:])
-    want, _ = jit(module.apply)(variables, X, mask=PADDED)
+    want, _ = jax.jit(module.apply)(variables, X, mask=PADDED)
     assert_same_up_to_summation(np.concatenate([first, second], 1), want)
 
 
@@ -66,12 +65,12 @@ def test_a_full_cache_raises_where_it_can():
     module = linen.MultiHeadAttention(4, 2, attn_mask_type="padding")
     variables, mask = filled(module, X, mask=PADDED, decode=True), np.zeros((2, 1, 1, 6), bool)
     apply = functools.partial(module.apply, mask=mask, decode=True, mutable=["cache"])
-    check = jit(checkify.checkify(apply))
+    check = jax.jit(checkify.checkify(apply))
     error, ((y, _), after) = check(variables, X[:, :4])
     assert error.get() is None
     p = variables["params"]
     normed = plain.norm(p["qkv"], X[:, :4])
-    assert_same_up_to_summation(y, jit(lambda: plain.attention(p, normed, None, 4, False))())
+    assert_same_up_to_summation(y, jax.jit(lambda: plain.attention(p, normed, None, 4, False))())
     message = "the KV cache is full: it holds 6 tokens, and this step needs 8"
     error, ((y, _), full) = check(variables | after, X[:, :4])
     assert message in error.get()

@@ -26,7 +26,6 @@ from jax_blocks import (
     others,
     shapes_of,
 )
-from jax_quick import jit
 from jax_support import amaxes, assert_equal, assert_same_up_to_summation, quantized, step
 from narrowcast.jax import flax as linen
 from narrowcast.recipe import DelayedScaling
@@ -34,7 +33,7 @@ from support import RECIPES, limits, normal
 
 
 def assert_matches(ours, theirs, g, *operands):
-    got, want = jit(lambda *xs: [step(f)(*xs) for f in (ours, theirs)])(g, *operands)
+    got, want = jax.jit(lambda *xs: [step(f)(*xs) for f in (ours, theirs)])(g, *operands)
     assert_same_up_to_summation(got, want)
 
 
@@ -57,7 +56,7 @@ def test_off_a_block_is_the_plain_model(name):
 def test_relative_position_biases(bidirectional):
     table, module = normal(3, 32), linen.RelativePositionBiases(32, 128, 3)
     apply = functools.partial(module.apply, {"params": {"rel_embedding": table}})
-    got = jit(lambda: (apply(140, 150, bidirectional), apply(0, 3)))()
+    got = jax.jit(lambda: (apply(140, 150, bidirectional), apply(0, 3)))()
     assert_equal(got[0][0], plain.relative_bias(table, 140, 150, bidirectional))
     assert got[1].shape == (1, 3, 0, 3)
 
@@ -136,7 +135,7 @@ def test_names_shapes_and_dtypes():
 
 def test_initial_values():
     module = linen.MultiHeadAttention(16, 4, zero_centered_gamma=True)
-    qkv = nn.unbox(jit(module.init)(KEY, np.ones((1, 1, 64), np.float32)))["params"]["qkv"]
+    qkv = nn.unbox(jax.jit(module.init)(KEY, np.ones((1, 1, 64), np.float32)))["params"]["qkv"]
     np.testing.assert_allclose(np.std(qkv["kernel"], (0, 2)), [1 / 32, 1 / 8, 1 / 8], rtol=0.05)
     assert not np.array_equal(qkv["kernel"][:, 1], qkv["kernel"][:, 2])
     assert not np.any([qkv["scale"], qkv["ln_bias"]])
@@ -183,14 +182,14 @@ def test_a_scanned_stack_trains_with_delayed_scaling_on_bfloat16():
             x = plain.block(p, x, hidden=PADDED > 0, size=4)
         return x
 
-    run = jit(step(model.apply))
+    run = jax.jit(step(model.apply))
     with quantized(DelayedScaling(amax_history_len=4)):
         variables = filled(model, x)
         for _ in range(2):
             variables = jax.device_get(variables)  # As at first, so that nothing is compiled again.
             y, gradients, dx = run(g, variables, x)
             variables = te.update_collections({"fp8_metas": gradients["fp8_metas"]}, variables)
-    want = jit(step(theirs))(G, variables["params"], X)
+    want = jax.jit(step(theirs))(G, variables["params"], X)
     got = [
         np.concatenate([np.ravel(a) for a in jax.tree.leaves(t)])
         for t in (y, gradients["params"], dx)
@@ -212,7 +211,7 @@ def test_dropout():
     )
     variables, mlp_variables = filled(layer, x, deterministic=True), filled(mlp, x)
 
-    @jit
+    @jax.jit
     def run(key):
         ratio = mlp.apply(mlp_variables, x, rngs={"dropout": key})[0]
         return layer.apply(variables, x, rngs={"d": key}), ratio / mlp.apply(

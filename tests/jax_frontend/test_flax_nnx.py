@@ -9,7 +9,6 @@ from flax import nnx
 
 import narrowcast.jax as te
 from jax_blocks import BLOCKS, KEY, SIZES, G, Layer, X, filled, others
-from jax_quick import jit
 from jax_support import amaxes, assert_equal, assert_same_up_to_summation, quantized
 from narrowcast.jax import flax as linen
 
@@ -37,10 +36,10 @@ def test_nnx_decodes_as_linen_computes():
     with pytest.raises(ValueError, match="init_cache"):
         nnx.eval_shape(lambda m: m(X, *rest, decode=True), layer)
     layer.init_cache(X.shape)
-    decode = jit(lambda m, x: (m(x, *rest, decode=True), m))
+    decode = jax.jit(lambda m, x: (m(x, *rest, decode=True), m))
     prompt, layer = decode(layer, X[:, :3])
     got = np.concatenate([prompt, decode(layer, X[:, 3:])[0]], 1)
-    want = jit(lambda: Layer(**options).apply(variables, X, *rest, True))()
+    want = jax.jit(lambda: Layer(**options).apply(variables, X, *rest, True))()
     assert_same_up_to_summation(got, want)
 
 
@@ -61,7 +60,7 @@ def test_nnx_trains_as_linen_does_under_its_transforms():
     options = {"activations": ["silu", "linear"], "use_bias": True}
     module, xs = linen.LayerNormMLP(24, **options), np.stack([X, 3 * G])
 
-    @jit
+    @jax.jit
     def train(mlp):
         def loss(mlp):
             body = nnx.remat(lambda m, x: m(x)[0].var())
@@ -78,9 +77,9 @@ def test_nnx_trains_as_linen_does_under_its_transforms():
             lambda: te.nnx.LayerNormMLP(16, 24, **options, rngs=nnx.Rngs(0)), variables["params"]
         )
         got, mlp = train(mlp)
-        want = jit(jax.grad(lambda v: jax.vmap(lambda x: module.apply(v, x)[0].var())(xs).sum()))(
-            variables
-        )
+        want = jax.jit(
+            jax.grad(lambda v: jax.vmap(lambda x: module.apply(v, x)[0].var())(xs).sum())
+        )(variables)
     assert_same_up_to_summation(got, want["params"] | want["fp8_metas"])
     assert amaxes(mlp.grad_1_amax_history[...])
 
@@ -96,7 +95,7 @@ def test_nnx_dropout_follows_the_mode_and_equal_layers_share_a_trace():
             rngs=nnx.Rngs(seed),
         )
 
-    @jit
+    @jax.jit
     def run():
         mlp = make(0)
         assert nnx.graphdef(mlp) == nnx.graphdef(make(1))

@@ -47,30 +47,32 @@ def test_with_quantization_off_it_is_the_stock_mlp():
     assert_same_up_to_summation(jax.jit(step(mlp))(*operands(), OFF), stock_step())
 
 
-def test_activations_are_the_stock_ones():
-    def both(x):
-        a, b = x[:, 0], x[:, 1]
-        gate = jnp.minimum(a, 0.5)
-        cases = {
-            ("gelu",): jax.nn.gelu(a),
-            ("quick_gelu",): a * jax.nn.sigmoid(1.702 * a),
-            ("linear", "relu"): jax.nn.relu(a) * b,
-            ("squared_relu", "sigmoid"): jax.nn.relu(a) ** 2 * jax.nn.sigmoid(b),
-            ("clamped_silu", "clamped_linear"): gate
-            * jax.nn.sigmoid(1.702 * gate)
-            * (b.clip(-0.5, 0.5) + 1),
-        }
-        got = [
-            activation(
-                x[:, : len(names)], names, {"limit": 0.5} if "clamped_silu" in names else None
+def stock_activations(x):
+    (a, b), sigmoid = x.swapaxes(0, 1), jax.nn.sigmoid
+    gate, up = jnp.minimum(a, 0.5), b.clip(-0.5, 0.5) + 1
+    return {
+        ("gelu",): jax.nn.gelu(a),
+        ("quick_gelu",): a * sigmoid(1.702 * a),
+        ("linear", "relu"): jax.nn.relu(a) * b,
+        ("squared_relu", "sigmoid"): jax.nn.relu(a) ** 2 * sigmoid(b),
+        ("clamped_silu", "clamped_linear"): gate * sigmoid(1.702 * gate) * up,
+    }
+
+
+def test_activations_and_their_slopes_are_the_stock_ones():
+    def ours(x):
+        return {
+            names: activation(
+                x[:, : len(names)], names, {"limit": 0.5} if "clamped" in names[0] else None
             )
-            for names in cases
-        ]
-        return jnp.stack(got), jnp.stack(list(cases.values()))
+            for names in want[0]
+        }
 
     x = normal(5, 2, 7) * 30 ** normal(5, 1, 1)
-    for got, want in jax.jit(lambda x: (both(x), jax.jvp(both, (x,), (x,))[1]))(x):
-        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+    with jax.enable_x64():  # In fp32, the tail of the stock GELU is lost to cancellation.
+        want = jax.jit(lambda x: jax.jvp(stock_activations, (x,), (x,)))(x.astype(np.float64))
+    got = jax.jit(lambda x: jax.jvp(ours, (x,), (x,)))(x)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5), got, want)
 
 
 @pytest.mark.parametrize(

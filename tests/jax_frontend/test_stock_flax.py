@@ -13,7 +13,6 @@ from flax.training.train_state import TrainState
 
 import narrowcast.jax as te
 import oracle
-from jax_quick import jit
 from jax_support import amaxes, assert_equal, step
 from narrowcast.recipe import DelayedScaling
 from support import RECIPES, limits, normal
@@ -43,8 +42,8 @@ def test_any_contraction_and_batch_axes():
     def ours(a, b):
         return module.init_with_output(KEY, a, b, numbers)[0]
 
-    want = jit(step(lambda a, b: jax.lax.dot_general(a, b, numbers)))(g, lhs, rhs)
-    assert_close(jit(step(ours))(g, lhs, rhs), want, "mxfp8")
+    want = jax.jit(step(lambda a, b: jax.lax.dot_general(a, b, numbers)))(g, lhs, rhs)
+    assert_close(jax.jit(step(ours))(g, lhs, rhs), want, "mxfp8")
 
 
 @pytest.mark.parametrize(
@@ -62,14 +61,14 @@ def test_any_contraction_and_batch_axes():
 )
 def test_einsum_is_exact_on_values_that_fp8_holds(equation, lhs, rhs):
     operands = [np.sign(normal(*shape)) for shape in (lhs, rhs)]
-    got = jit(lambda *xs: einsum(DELAYED)().init_with_output(KEY, equation, *xs)[0])(*operands)
+    got = jax.jit(lambda *xs: einsum(DELAYED)().init_with_output(KEY, equation, *xs)[0])(*operands)
     np.testing.assert_array_equal(got, np.einsum(equation, *operands), strict=True)
 
 
 def test_einsum_takes_the_second_operand_as_the_weight_and_a_batch_as_one_use():
     module, x, w = einsum(DELAYED)(), normal(2, 3, 4), 5 * normal(2, 4, 6)
 
-    @jit
+    @jax.jit
     def state():
         variables = module.init(KEY, "eab,ebc->eca", x, w)
         gradient = jax.grad(lambda v, x: module.apply(v, "eab,ebc->eca", x, w).sum(), (0, 1))
@@ -99,7 +98,7 @@ def test_result_dtypes():
         f = functools.partial(call, x, x.astype(rhs), numbers, None, preferred)
         assert jax.eval_shape(f).dtype == want
     row = np.ones((1, 257), jnp.bfloat16)  # The sum is no bfloat16.
-    assert abs(jit(lambda: call(row, row.T, numbers, None, jnp.float32))() - 257) < 0.01
+    assert abs(jax.jit(lambda: call(row, row.T, numbers, None, jnp.float32))() - 257) < 0.01
 
 
 class Stock(nn.Module):
@@ -125,7 +124,7 @@ def test_attention_and_dense_general_keep_their_parameters():
     assert jax.eval_shape(ours.init, KEY, x) == shapes
     variables = jax.tree.map(lambda leaf: normal(*leaf.shape) / 6, shapes)
     got, want = (
-        jit(step(functools.partial(model.apply, variables)))(g, x) for model in (ours, Stock())
+        jax.jit(step(functools.partial(model.apply, variables)))(g, x) for model in (ours, Stock())
     )
     assert_close(got, want, "row")
 
@@ -151,10 +150,10 @@ def checkpointed(layer, x):
 @pytest.mark.parametrize("use", [called_twice, scanned, checkpointed])
 def test_a_stock_train_state_keeps_the_state_of_a_layer_used_many_times(use):
     layer, x = nn.Dense(3, dot_general_cls=dot_general(DELAYED)), np.ones((4, 16), np.float32)
-    variables = jit(layer.init)(KEY, x)
+    variables = jax.jit(layer.init)(KEY, x)
     state = TrainState.create(apply_fn=nn.apply(use, layer), params=variables, tx=optax.sgd(0.1))
 
-    @jit
+    @jax.jit
     def train(state):
         mark = te.shared if use is checkpointed else lambda variables: variables
         gradients = jax.grad(lambda v: state.apply_fn(mark(v), x).sum())(state.params)
@@ -168,8 +167,8 @@ def test_a_stock_train_state_keeps_the_state_of_a_layer_used_many_times(use):
 
 def test_state_survives_a_loss_scalers_division_and_a_step_without_the_layer():
     layer, x = nn.Dense(3, dot_general_cls=dot_general(DELAYED)), np.full((4, 16), 2, np.float32)
-    gradient = jit(jax.grad(lambda v, scale: scale * layer.apply(v, x).sum()))
-    variables = jit(layer.init)(KEY, x)
+    gradient = jax.jit(jax.grad(lambda v, scale: scale * layer.apply(v, x).sum()))
+    variables = jax.jit(layer.init)(KEY, x)
     for _ in range(3):
         unscaled = jax.tree.map(lambda g: np.asarray(g) / 1024, gradient(variables, 1024.0))
         variables = te.update_collections({STATE: unscaled[STATE]}, variables)
@@ -181,7 +180,7 @@ def test_state_survives_a_loss_scalers_division_and_a_step_without_the_layer():
 def test_stochastic_rounding_follows_the_stream_and_differs_across_a_batch():
     x, w, g = (jnp.stack([normal(*shape)] * 2) for shape in ((16, 16), (16, 8), (16, 8)))
 
-    @jit
+    @jax.jit
     def dx(key):
         apply = functools.partial(einsum("nvfp4")().apply, {}, rngs={"sr_rng": key})
         return step(lambda x: apply("eab,ebc->eac", x, w))(g, x)[1]
@@ -211,7 +210,7 @@ def test_nnx_layers_hold_the_state():
 
     graph, state = nnx.split(model)
 
-    @jit
+    @jax.jit
     def train(state):
         model = nnx.merge(graph, state)
         wanted = nnx.DiffState(0, (nnx.Param, te.nnx.Scaling))
@@ -223,7 +222,7 @@ def test_nnx_layers_hold_the_state():
     for _ in range(2):
         y, state = train(state)
     nnx.update(model, state)
-    stock = jit(lambda m: m(x))(StockNNX(lambda: jax.lax.dot_general, lambda: jnp.einsum))
+    stock = jax.jit(lambda m: m(x))(StockNNX(lambda: jax.lax.dot_general, lambda: jnp.einsum))
     assert 0 < oracle.error(y, stock) < 0.1
     assert amaxes(model.attention.key.dot_general.x_amax_history[...]) == [np.abs(x).max()] * 2
     assert amaxes(model.einsum.einsum_op.grad_amax_history[...]) == [1, 1]
