@@ -25,6 +25,7 @@ from narrowcast_core.capabilities import (
 from narrowcast_core.checks import check_choice
 from narrowcast_core.host import Specs
 from narrowcast_core.ops.op import Op
+from narrowcast_core.plan import Setting
 
 if TYPE_CHECKING:
     from narrowcast_backends.backend import Backend
@@ -128,6 +129,11 @@ class Dispatcher:
         if self.arch or device.kind != "gpu":
             return Capabilities(self.arch or CPU)
         return Capabilities(device.arch, self.versions, self.obstacle(device))
+
+    def admit_if_forced(self, setting: Setting) -> None:
+        """A forced architecture holds for every device. Otherwise the gate waits for a layer's."""
+        if self.arch:
+            Capabilities(self.arch).admit(setting)
 
     def obstacle(self, device: Device) -> str:
         """Why no backend serves this GPU; empty if one does."""

@@ -7,6 +7,7 @@ import re
 
 import pytest
 import torch
+from functorch.compile import aot_module, nop
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import parametrizations, parametrize
@@ -146,6 +147,8 @@ def test_skip_prefers_the_root_and_knows_every_name_of_a_shared_layer():
     [
         ({"skip": "haed"}, ValueError, "matches no module; did you mean 'head'"),
         ({"skip": re.compile("block$")}, ValueError, "matches no linear layer"),
+        ({"skip": ".*head"}, ValueError, "re.compile for a regular expression"),
+        ({"skip": lambda module, fqn: fqn == "head"}, TypeError, "the name first"),
         ({"skip": [3]}, TypeError, "name patterns.*got 3"),
         ({"skip": nn.Linear}, TypeError, "name patterns"),
         ({"skip": lambda: True}, TypeError, r"\(name, layer\)"),
@@ -264,6 +267,17 @@ def test_native_layers_are_bound_too():
     assert_equal(model[1](model[0](x)), want)
 
 
+@pytest.mark.parametrize("skip", [(), "layernorm_mlp"])
+def test_a_transformer_layer_fuses_its_residual_unless_the_mlp_is_skipped(skip, monkeypatch):
+    model, x, calls = te.TransformerLayer(32, 48, 2, device=DEVICE).eval(), randn(5, 2, 32), []
+    mlp, fused = model.layernorm_mlp, te.LayerNormMLP._with_residual
+    monkeypatch.setattr(type(mlp), "_with_residual", lambda *a: calls.append(1) or fused(*a))
+    got = convert(model, skip=skip)(x)
+    assert len(calls) == (not skip)
+    mlp.forward = te.autocast(not skip, recipe=STEADY["current"], emulate=True)(mlp.forward)
+    torch.testing.assert_close(got, quantized("current")(model)(x))
+
+
 def test_copies_train_alike_and_apart():
     model, file = convert(Net(), DELAYED), io.BytesIO()
     train(model)
@@ -372,6 +386,23 @@ def test_compiled_equals_eager(form, recipe, backend):
     assert counter.frame_count == (2 if form is checkpoint_around else 1)  # With and without grad.
     if form is checkpoint_around:
         assert_equal(*(train(m, te.autocast(False)(f)) for m, f in [(model, forward), (twin,) * 2]))
+
+
+def test_one_graph_gives_each_model_its_own_rule():
+    def pair():
+        return nn.Sequential(convert(Net().head, DELAYED), convert(Net().head, "delayed"))
+
+    torch.compiler.reset()
+    model = pair()
+    assert_equal(train(model, whole(model, "aot_eager")), train(pair()))
+
+
+def test_a_graph_without_a_recipe_cannot_train_delayed_scales():
+    graph = aot_module(linear(32, 32), nop)
+    with quantized("delayed"):
+        graph(randn(7, 32))
+    with pytest.raises(RuntimeError, match="must also run inside autocast"):
+        graph(randn(7, 32)).sum().backward()
 
 
 class LoRA(nn.Module):

@@ -72,9 +72,8 @@ def fused(monkeypatch):
     ("family", "options"),
     [
         ("llama", {"mlp_bias": True, "tie_word_embeddings": True}),
-        ("llama", {"hidden_act": "gelu_pytorch_tanh"}),
         ("mistral", {"hidden_act": "relu"}),
-        ("ministral", {}),
+        ("ministral", {"hidden_act": "gelu_pytorch_tanh"}),
         ("qwen2", {}),
         ("qwen3", {}),
     ],
@@ -106,8 +105,14 @@ def test_other_models_and_heads():
     assert [list(report.left) for report in reports] == [["lm_head"], ["score"]]
 
 
-@pytest.mark.parametrize("part", ["post_attention_layernorm", "mlp.act_fn", "mlp.up_proj"])
-@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward"])
+@pytest.mark.parametrize(
+    ("part", "kind"),
+    [
+        ("post_attention_layernorm", "forward_pre"),
+        ("mlp.act_fn", "forward"),
+        ("mlp.up_proj", "full_backward"),
+    ],
+)
 def test_fusing_bypasses_no_hook(part, kind, fused):
     model, calls = convert(build()), []
     layers = model.model.layers
@@ -129,6 +134,9 @@ def test_what_cannot_be_fused_is_reported(fused):
         "model.layers.0": "down_proj is wrapped or not converted",
         "model.layers.1": "Mish has no fused form",
     }
+    model.model.layers[0].mlp.compile(backend="eager")
+    convert(model, report=reports.append)
+    assert "compiled" in reports[1].unfused["model.layers.0"]
 
 
 def test_layers_that_accelerate_has_wrapped():

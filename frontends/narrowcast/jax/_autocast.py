@@ -21,10 +21,9 @@ def active() -> Setting | None:
 def make_setting(recipe: Recipe | None, emulate: bool) -> Setting:
     check_flag("emulate", emulate)
     recipe = capabilities().default_recipe() if recipe is None else check_recipe(recipe)
-    # A forced architecture holds for every device. Otherwise the gate waits for a layer's device.
-    if dispatch.current().arch:
-        capabilities().resolve(recipe, emulate)
-    return Setting.of(recipe, emulate)
+    setting = Setting.of(recipe, emulate)
+    dispatch.current().admit_if_forced(setting)
+    return setting
 
 
 @contextlib.contextmanager

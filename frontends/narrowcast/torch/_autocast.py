@@ -12,7 +12,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 
 from narrowcast.torch import _context
-from narrowcast.torch._host import capabilities, default_device, describe
+from narrowcast.torch._host import default_device, describe
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.checks import check_defaults, check_flag
@@ -80,9 +80,7 @@ def _default_recipe(dispatcher: Dispatcher, device: torch.device) -> Recipe:
 
 @functools.lru_cache(maxsize=256)
 def _register(dispatcher: Dispatcher, setting: Setting) -> str:
-    # A forced architecture holds for every device. Otherwise the gate waits for a layer's device.
-    if dispatcher.arch:
-        capabilities().admit(setting)
+    dispatcher.admit_if_forced(setting)
     return _context.register(setting)
 
 

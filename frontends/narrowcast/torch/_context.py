@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from narrowcast.torch import _checkpoints
-from narrowcast.torch._delayed import Backward, Region, Unattended, Undisclosed
+from narrowcast.torch._delayed import Backward, Region
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, History
 from narrowcast_core.plan import Plan, Recipe, Setting
 
@@ -72,13 +72,11 @@ class _Local(threading.local):
     def __init__(self) -> None:
         self.stack: list[tuple[Scope, FrameType | None]] = []
         """With the frame, if any, that a scope must not outlive."""
-        self.unattended = Unattended()
-
-    def outside(self) -> Scope:
-        return Scope(recipe=_UNDISCLOSED, region=self.unattended)
+        self.outside = Region()
+        """Where compiled graphs record outside any scope, until `settle`."""
 
 
-_local, _UNDISCLOSED = _Local(), Undisclosed()
+_local = _Local()
 
 
 def _is_running(wanted: FrameType) -> bool:
@@ -105,7 +103,7 @@ def _scope(replayed: Any) -> Scope:
     if stack and stack[-1][0].replay == id(replayed):
         return stack[-1][0]
     tape = tape_of(replayed)
-    return tape.outer if tape else _local.outside()
+    return tape.outer if tape else Scope(region=_local.outside)
 
 
 def current() -> Scope:
@@ -183,7 +181,7 @@ def settle(rules: dict[int, History], grad_enabled: bool) -> None:
     """Ends the call of a converted module that was traced whole, and so entered no scope."""
     if is_replaying():
         return
-    region, _local.unattended = _local.unattended, _local.unattended.split(rules)
+    region, _local.outside = _local.outside, _local.outside.split(rules)
     if grad_enabled or _checkpoints.will_replay():
         region.update()
     # A graph or a checkpoint may hold several such calls, and its tape has only the first's region.

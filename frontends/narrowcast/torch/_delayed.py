@@ -4,7 +4,6 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping, MutableMapping
-from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import ClassVar
 
@@ -15,8 +14,6 @@ from narrowcast.torch._host import HOST
 from narrowcast_core.host import Arrays
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, MULTIPLIER, TENSORS, History
 from narrowcast_core.ops.update_scales import UpdateScales
-from narrowcast_core.plan import Plan, Recipe
-from narrowcast_core.recipes import DelayedScaling
 
 _update = lru_cache(maxsize=64)(UpdateScales)
 
@@ -29,60 +26,30 @@ def fresh_state(device: torch.device, products: int = 1) -> Tensor:
     return state
 
 
-@dataclass(frozen=True)
-class _Later(History):
-    """Stands for the rule that `_rules` will hold for a state by the time that it is updated."""
-
-
-_rules: dict[int, History] = {}
-"""By a state's address. Each call writes its own, so an address may be used again."""
-
-
-class Undisclosed(Recipe):
-    """The recipe outside any scope: none, unless a compiled graph names one after using it."""
-
-    _plan = replace(DelayedScaling().plan(), history=_Later())
-
-    def plan(self) -> Plan:
-        return self._plan
-
-    def __bool__(self) -> bool:
-        return False
-
-
-def _disclosed(rule: History, address: int) -> History:
-    if type(rule) is not _Later:
-        return rule
-    if address not in _rules:
-        raise RuntimeError("a graph traced with delayed scaling must also run inside autocast")
-    return _rules[address]
-
-
 class Pending:
     """The layers' states that have recorded an amax, and await one update."""
 
     def __init__(self) -> None:
-        self._states: dict[int, tuple[Tensor, History, list[float]]] = {}
+        self.rules: dict[int, History] = {}
+        """By a state's address. A state needs its rule only by the time of the update."""
+        self._states: dict[int, tuple[Tensor, list[float]]] = {}
         self._before: dict[int, tuple[Tensor, int]] = {}
 
-    def add(self, state: Tensor, rule: History, slot: int, top: float) -> None:
-        entry = state, rule, [0.0] * state.shape[0]
-        self._states.setdefault(state.data_ptr(), entry)[2][slot] = top
+    def add(self, state: Tensor, slot: int, top: float) -> None:
+        self._states.setdefault(state.data_ptr(), (state, [0.0] * state.shape[0]))[1][slot] = top
 
     def update(self) -> None:
         """One launch for all the layers that are alike, which is usually all of them."""
         groups = defaultdict(list)
-        for address, (state, rule, maxima) in self._states.items():
-            groups[_disclosed(rule, address), tuple(maxima), state.device, state.shape].append(
-                state
-            )
+        for address, (state, maxima) in self._states.items():
+            groups[self.rules[address], tuple(maxima), state.device, state.shape].append(state)
         self._states.clear()
         for (rule, tops, _, _), states in groups.items():
             heads = HOST.run(_update(rule, tops), *states)[-1]
             self._before.update((state.data_ptr(), (heads, i)) for i, state in enumerate(states))
 
     def abandon(self) -> None:
-        for state, _, maxima in self._states.values():
+        for state, maxima in self._states.values():
             for slot, top in enumerate(maxima):
                 if top:
                     state.data[slot, AMAX] = 0
@@ -95,12 +62,18 @@ class Pending:
         return found[0][found[1]]
 
     def learn(self, later: "Pending") -> None:
-        """Lets `as_it_was` answer for the states that only `later` has updated."""
+        """Lets `rules` and `as_it_was` answer for the states that only `later` has updated."""
+        self.rules = later.rules | self.rules
         self._before = later._before | self._before
 
 
 class Region(Pending):
-    """One outermost enabled `autocast`, or call of a converted module."""
+    """One outermost enabled `autocast`, or call of a converted module.
+
+    A compiler keeps no order but that of the data, so a graph cannot open a region before its
+    layers run. They record in one that each thread keeps for calls outside any scope, and the graph
+    closes it after them, with an op that takes their results and names their rules.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -108,18 +81,10 @@ class Region(Pending):
         self.weights: dict[int, Arrays] = {}
         """The cached codes that each layer used, by the layer's identity, for its replay."""
 
-
-class Unattended(Region):
-    """Gathers what compiled graphs record outside any scope.
-
-    A compiler keeps no order but that of the data, so a graph cannot open a region before its
-    layers run. It can close one after them, with an op that takes their results.
-    """
-
-    def split(self, rules: Mapping[int, History]) -> "Unattended":
+    def split(self, rules: Mapping[int, History]) -> "Region":
         """Keeps the states at these addresses. The others go on in the region that is returned."""
-        _rules.update(rules)
-        rest = Unattended()
+        self.rules.update(rules)
+        rest = Region()
         rest._states = {at: self._states.pop(at) for at in self._states.keys() - rules.keys()}
         return rest
 

@@ -67,13 +67,18 @@ def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
     """Puts `state` down for its update or, in a replay, returns it as the original call saw it."""
     tape = _backward_tape() if ops[0].slot % TENSORS == GRAD else None
     scope = tape.outer if tape else _context.current()
-    if scope.recipe is None or scope.region is None:
+    region, address = scope.region, state.data_ptr()
+    # With no recipe, a converted module's graph names the rule as its forward pass ends.
+    rule = scope.recipe.plan().history if scope.recipe else region and region.rules.get(address)
+    if region is None or (tape and rule is None):
         raise RuntimeError("a graph traced with delayed scaling must also run inside autocast")
     if tape is None and _context.is_replaying():
-        return scope.region.as_it_was(state)
-    pending = Backward.of(tape.thread) if tape else scope.region
+        return region.as_it_was(state)
+    pending = Backward.of(tape.thread) if tape else region
+    if rule:
+        pending.rules.setdefault(address, rule)
     for op in ops:
-        pending.add(state, scope.recipe.plan().history, op.slot, op.delayed_max)
+        pending.add(state, op.slot, op.delayed_max)
     return state
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.module import _has_any_global_hook
 
+from narrowcast.torch._convert.binding import is_observed
 from narrowcast.torch._rope import check_tensors
 from narrowcast.torch.attention import MultiheadAttention
 from narrowcast.torch.module import LayerNormMLP
@@ -34,17 +34,6 @@ def _check_rate(name: str, rate: object) -> float:
     if not isinstance(rate, Real) or not 0 <= float(rate) <= 1:
         raise ValueError(f"{name} must be a probability, from 0 to 1; got {rate!r}")
     return float(rate)
-
-
-def _is_stock(mlp: torch.nn.Module) -> bool:
-    """Whether nothing would miss its being called."""
-    return (
-        type(mlp) is LayerNormMLP
-        and "forward" not in mlp.__dict__
-        and mlp._compiled_call_impl is None
-        and not (mlp._forward_pre_hooks or mlp._forward_hooks)
-        and not (mlp._backward_pre_hooks or mlp._backward_hooks or _has_any_global_hook())
-    )
 
 
 def _branch(result: Any) -> tuple[Any, ...]:
@@ -283,12 +272,13 @@ class TransformerLayer(Composite):
             return self._drop_path(y, given_or(cu_seqlens_q_padded, cu_seqlens_q))
 
         mlp = self.layernorm_mlp
+        fusable = type(mlp) is LayerNormMLP and not is_observed(mlp, self)
         return transformer_block(  # type: ignore[no-any-return]
             x,
             self_attention=attend_to_self,
             cross_attention=attend_to_encoder if decoder else None,
             mlp=lambda x: _branch(mlp(x, is_first_microbatch=first)),
-            mlp_with_residual=(lambda x: mlp._with_residual(x, first)) if _is_stock(mlp) else None,
+            mlp_with_residual=(lambda x: mlp._with_residual(x, first)) if fusable else None,
             dropout=dropout if self.training and self.hidden_dropout else None,
             drop_path=drop_path if self.training and self.drop_path_rate else None,
             output_norm=self.layernorm if self.output_layernorm else None,

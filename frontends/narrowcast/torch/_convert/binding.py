@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_leaves
 
 from narrowcast.torch import _context
@@ -73,6 +74,20 @@ def unbind(module: Module) -> None:
     module.__dict__.pop(ATTRIBUTE, None)
     for table in _hook_tables(module):
         table.pop(HOOK, None)
+
+
+def is_observed(part: Module, caller: Module) -> bool:
+    """Whether `caller` would lose something by running `part`'s computation without calling it."""
+    own, outer = binding_of(part), binding_of(caller)
+    before, after = _hook_tables(part)
+    return (
+        (own is not None and (outer is None or own.name != outer.name))
+        or len(before) + len(after) > 2 * (HOOK in after)
+        or len(part._backward_pre_hooks) + len(part._backward_hooks) > 0
+        or "forward" in part.__dict__
+        or part._compiled_call_impl is not None
+        or bool(_has_any_global_hook())
+    )
 
 
 def _is_overridden(binding: Binding) -> bool:

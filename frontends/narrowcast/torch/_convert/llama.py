@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import _has_any_global_hook
 
 from narrowcast.torch import _functional
 from narrowcast.torch._autocast import active_key
-from narrowcast.torch._convert.binding import HOOK, call_bound
+from narrowcast.torch._convert.binding import call_bound, is_observed
 from narrowcast.torch._convert.layers import Converted, ConvertedLinear, stock_class
 
 _FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2", "Qwen3"
@@ -43,16 +42,6 @@ def is_decoder(module: Module) -> bool:
     return _belongs_to(stock_class(module).forward, "DecoderLayer")
 
 
-def _is_observed(module: Any) -> bool:
-    """Whether calling it does more than its class's `forward`."""
-    forward_hooks = len(module._forward_pre_hooks) + len(module._forward_hooks)
-    return (
-        forward_hooks > 2 * (HOOK in module._forward_hooks)
-        or len(module._backward_pre_hooks) + len(module._backward_hooks) > 0
-        or "forward" in module.__dict__
-    )
-
-
 def obstacle(decoder: Any) -> str | None:
     """What fusing would bypass. It is asked at each call, since the model may have changed."""
     if not isinstance(decoder, FusedDecoder):
@@ -63,17 +52,14 @@ def obstacle(decoder: Any) -> str | None:
     if type(mlp.act_fn).__name__ not in _GATED:
         return f"{type(mlp.act_fn).__name__} has no fused form"
     for name in _PROJECTIONS:
-        layer = getattr(mlp, name)
-        if not isinstance(layer, ConvertedLinear):
+        if not isinstance(getattr(mlp, name), ConvertedLinear):
             return f"{name} is wrapped or not converted"
-        if layer._narrowcast_binding.name != decoder._narrowcast_binding.name:
-            return f"{name} has another recipe"
     if (mlp.gate_proj.bias is None) != (mlp.up_proj.bias is None):
         return "only one of gate_proj and up_proj has a bias"
     for part in norm, mlp, mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj:
-        if _is_observed(part):
-            return "a part has hooks or its own forward"
-    return "there are global module hooks" if _has_any_global_hook() else None
+        if is_observed(part, decoder):
+            return "a part is hooked or compiled, or has its own forward or recipe"
+    return None
 
 
 class _Fusing:

@@ -74,10 +74,10 @@ def _by_pattern(pattern: str | re.Pattern[str], names: Names) -> set[Module]:
             return found
     known = {part for own in names.values() for name in own for part in (name, *name.split("."))}
     near = difflib.get_close_matches(getattr(pattern, "pattern", str(pattern)), known, 1)
-    raise ValueError(
-        f"skip={pattern!r} matches no {kind}; "
-        + (f"did you mean {near[0]!r}?" if near else "see model.named_modules() for the names")
-    )
+    hint = f"did you mean {near[0]!r}?" if near else "see model.named_modules() for the names."
+    if isinstance(pattern, str):
+        hint += " A string is a glob, such as '*_proj'; use re.compile for a regular expression"
+    raise ValueError(f"skip={pattern!r} matches no {kind}; {hint}")
 
 
 def _by_predicate(predicate: Callable[..., Any], names: Names) -> set[Module]:
@@ -93,6 +93,9 @@ def _by_predicate(predicate: Callable[..., Any], names: Names) -> set[Module]:
     method = inspect.isbuiltin(predicate)  # Such as `re.Pattern.match`, with its optional `pos`.
     if not (count := next((count for count in (2, 1)[method:] if takes(count)), 0)):
         raise TypeError(f"a skip predicate takes (name) or (name, layer); got {predicate!r}")
+    # Other libraries' filters take (module, name). One that compares names would match nothing.
+    if count == 2 and {"name", "fqn"} & set(list(inspect.signature(predicate).parameters)[1:2]):
+        raise TypeError(f"a skip predicate takes (name, layer), the name first; got {predicate!r}")
     return {
         layer
         for layer in filter(is_linear, names)
