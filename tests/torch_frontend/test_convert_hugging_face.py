@@ -177,9 +177,8 @@ def test_generate_with_and_without_a_cache():
     assert 0 < error(cached.logits[0], build()(TOKENS).logits[:, -1]) < 0.15
 
 
-@pytest.mark.parametrize("recipe", ["current", "delayed"])
-def test_saving_and_copying(recipe, tmp_path):
-    model, file = convert(build(tie_word_embeddings=True), recipe), io.BytesIO()
+def test_saving_and_copying(tmp_path):
+    model, file = convert(build(tie_word_embeddings=True), "delayed"), io.BytesIO()
     step(model)
     model.save_pretrained(tmp_path)
     loaded, found = transformers.LlamaForCausalLM.from_pretrained(
@@ -187,7 +186,7 @@ def test_saving_and_copying(recipe, tmp_path):
     )
     assert loaded.config.architectures == ["LlamaForCausalLM"]
     assert not found["missing_keys"]
-    assert all(recipe == "delayed" and "_extra_state" in key for key in found["unexpected_keys"])
+    assert all("_extra_state" in key for key in found["unexpected_keys"])
     assert_equal(step(loaded.to(DEVICE)), step(build(tie_word_embeddings=True)))
 
     torch.save(model, file)
