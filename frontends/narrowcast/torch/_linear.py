@@ -149,7 +149,8 @@ def _run_forward(call: _Call, operands: Arrays, codes: Arrays) -> Arrays:
 def _accumulating(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
     """Backward, with weights' gradients sent to their `main_grad`. Also the ticket's gradient."""
     (layer, _, state, key, _), saved = ctx.call, ctx.saved_tensors
-    buffers, into = [], dict.fromkeys(WEIGHTS)
+    buffers: list[tuple[_Sum, Tensor]] = []
+    into: dict[int, Tensor | None] = dict.fromkeys(WEIGHTS)
     for item in ctx.sums:
         if is_real(g) and not _is_wanted(ctx.next_functions[item.edge][0]):
             layer = layer.with_gradient(item.operand, None)

@@ -75,7 +75,7 @@ class Microbatched(Scaled):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy quantizes its weights for itself. `pickle` could not load the FP8 codes."""
-        return {**super().__getstate__(), "_cached": None}
+        return {**super().__getstate__(), "_cached": None}  # type: ignore[no-untyped-call]
 
     def _reset_state(self, device: torch.device) -> None:
         super()._reset_state(device)
