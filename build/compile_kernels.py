@@ -57,6 +57,8 @@ MATRIX, VECTOR = Spec((SIZE, SIZE), "bfloat16"), Spec((SIZE,), "bfloat16")
 GATED, PAIRS = Spec((SIZE, 2 * SIZE), "bfloat16"), Spec((SIZE, 2), "float32")
 MAX_STACK = 8
 """Bytes. With registers to spare, ptxas may still park one pair around its division routine."""
+MAX_CAPPED_STACK = 128
+"""For a tile that caps its registers, trading a little stack for a second resident program."""
 
 _NORM, _SWIGLU = Norm(True, 1e-5), from_name("swiglu")
 _FUSED: dict[str, tuple[int, Prologue, Specs, dict[str, Any]]] = {
@@ -212,7 +214,7 @@ def _faults(op: Op, launch: Launch, target: Target) -> tuple[list[str], str]:
     # What the launcher passes: addresses, sizes, and Triton's two scratch pointers.
     if sizes != [8] * len(launch.buffers) + [4] * len(launch.sizes) + [8, 8]:
         faults.append(f"takes arguments of {sizes} bytes")
-    if spills > MAX_STACK:
+    if spills > (MAX_CAPPED_STACK if launch.kernel.registers else MAX_STACK):
         faults.append(f"spills {spills} bytes")
     return faults, f"{registers} registers, {compiled.metadata.shared} bytes shared"
 

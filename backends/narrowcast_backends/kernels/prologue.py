@@ -26,6 +26,8 @@ class Formula:
     """The first row of each stacked part."""
     keeps_zero: bool
     """Whether the zeros that are read past the edges come out as zeros by themselves."""
+    aligned: bool
+    """Whether the halves of a gated activation are multiples of 16 wide."""
 
 
 def _keeps_zero(prologue: Prologue) -> bool:
@@ -49,7 +51,7 @@ class Source(NamedTuple):
         gated = isinstance(prologue, Activated) and prologue.activation.second
         heights = (shape[0] for shape in shapes[:-1]) if isinstance(prologue, Stacked) else ()
         starts = tuple(itertools.accumulate(heights, initial=0))
-        dtype = getattr(tl, spec.dtype)
+        dtype, aligned = getattr(tl, spec.dtype), bool(gated) and shapes[0][1] % 32 == 0
         padded = [*buffers, *[None] * (MAX_OPERANDS - len(buffers))]
         arguments: dict[str, Any] = dict(zip(("x", "x1", "x2", "x3"), padded, strict=True))
         arguments |= {
@@ -57,7 +59,7 @@ class Source(NamedTuple):
             "cols": Width(spec.shape[1]),
             "half": Width(shapes[0][1] // 2) if gated else None,
             "FORMULA": Formula(
-                type(prologue).__name__, prologue, dtype, starts, _keeps_zero(prologue)
+                type(prologue).__name__, prologue, dtype, starts, _keeps_zero(prologue), aligned
             ),
         }
         return Source(spec, arguments)
@@ -119,11 +121,11 @@ def _branches(
 @triton.jit
 def _activate(
     h: tl.tensor, g: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor,
-    half: tl.tensor, ACTIVATION: tl.constexpr,
+    half: tl.tensor, FORMULA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The activation of `h` or, given the gradient `g` of that, the gradient of `h`."""
-    FIRST: tl.constexpr = ACTIVATION.first
-    SECOND: tl.constexpr = ACTIVATION.second
+    FIRST: tl.constexpr = FORMULA.prologue.activation.first
+    SECOND: tl.constexpr = FORMULA.prologue.activation.second
     inside = tiles.inside(r, c, rows, cols)
     if SECOND is None:
         v, slope = curve(tiles.load_wide(h, r, c, rows, cols), FIRST)
@@ -132,7 +134,11 @@ def _activate(
     else:
         # Both halves of the gradient read the same values. Their tiles run together, so the
         # second read comes from the cache.
-        j = c if g is None else c - tl.where(c < half, 0, half)
+        j = c
+        if g is not None:
+            j = c - tl.where(c < half, 0, half)
+            if FORMULA.aligned:  # Triton 3.9 cannot tell, and would load one value at a time.
+                j = tl.max_contiguous(tl.multiple_of(j, 16), 16)
         left, right = _branches(h, r, j, inside, half)
         a, a_slope = curve(left, FIRST)
         b, b_slope = curve(right, SECOND)
@@ -166,8 +172,7 @@ def load(
             v = standardize(tiles.load_wide(x, r, c, rows, cols), x1, r, rows, NORM)[0]
             v = affine(v, x2, x3, c, cols, NORM)
         else:
-            ACTIVATION: tl.constexpr = FORMULA.prologue.activation
-            v = _activate(x, x1, r, c, rows, cols, half, ACTIVATION)
+            v = _activate(x, x1, r, c, rows, cols, half, FORMULA)
         if not FORMULA.keeps_zero:
             v = tl.where(tiles.inside(r, c, rows, cols), v, 0.0)
         v = v.to(FORMULA.dtype).to(tl.float32)
