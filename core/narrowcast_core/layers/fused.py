@@ -111,13 +111,16 @@ class Fused(Value):
         """For a backward pass that accumulates one in another dtype, or no longer wants it."""
         return _with_gradient(self, operand, dtype)
 
+    @functools.cached_property
+    def _caching(self) -> tuple[Linear, ...]:
+        return tuple(replace(each, dx=self.dtype, keep_weight=False) for each in self._products)
+
     def quantize_weights(self, host: Host, operands: Arrays, state: Array, key: Array) -> Arrays:
         """Both copies of each, for `forward` to use more than once."""
         codes: Arrays = ()
         weights = (operands[W], *operands[MORE:]), (operands[W2],)
-        for product, w in zip(self._products, weights, strict=False):
-            whole = replace(product, dx=self.dtype, keep_weight=False)
-            copies, state = whole.quantize_weight(host, w, state, key)
+        for product, w in zip(self._caching, weights, strict=False):
+            copies, state = product.quantize_weight(host, w, state, key)
             codes += *copies.rows, *copies.cols
         return codes
 

@@ -170,7 +170,7 @@ def _accumulating(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
             ticket = receipt if ticket is None else ticket + receipt
         gradients[operand] = None
         if how.placeholder:
-            weight.grad_added_to_main_grad = True
+            weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
             gradients[operand] = weight.new_zeros(()).expand(weight.shape)
     return gradients, ticket
 
