@@ -16,6 +16,7 @@ from narrowcast_backends.kernels import (
     norm,
     quantize,
     rope,
+    transpose,
     update_scales,
 )
 from narrowcast_backends.program import Program
@@ -30,6 +31,7 @@ from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.ops.rope import Rope
+from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 
 KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
@@ -41,6 +43,7 @@ KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Dequantize: dequantize.lower,
     Matmul: matmul.lower,
     Rope: rope.lower,
+    Transpose: transpose.lower,
     UpdateScales: update_scales.lower,
 }
 

@@ -112,6 +112,21 @@ class Cast:
         """fp32 scales of 1 x n blocks are stored `[blocks, rows]`, as matrix kernels read them."""
         return not self.byte_scales and self.block[0] == 1 and self.block[1] > 0
 
+    @property
+    def mirrors(self) -> bool:
+        """Whether the transpose of a copy is a copy of the transpose, with scales laid alike."""
+        return self.block[0] == self.block[1] != 1 and not self.hadamard
+
+    def storage(self, ignored_suffix: str = "") -> tuple[object, ...]:
+        """All that the meaning of stored arrays depends on, as against how they were chosen."""
+        rule = "fp32" if not self.byte_scales else "e8m0" if self.scale in MX_RULES else self.scale
+        return self.format.removesuffix(ignored_suffix), self.block, rule, self.hadamard
+
+    def standalone(self, multiplier: bool = False, key: bool = False) -> Cast:
+        """As it quantizes given only these: by the tensor's own amax, and to the nearest."""
+        scale = "float32" if self.delayed and not multiplier else self.scale
+        return replace(self, scale=scale, stochastic=self.stochastic and key)
+
     def transposed(self) -> Cast:
         return replace(self, block=(self.block[1], self.block[0]))
 

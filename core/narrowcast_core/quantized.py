@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from narrowcast_core.cast import Cast, block_grid, round_up
 from narrowcast_core.host import Array, Arrays, Host, Spec, check_float
-from narrowcast_core.numerics import elements, scales
+from narrowcast_core.layout import ABSENT, Layout
+from narrowcast_core.numerics import elements, recode, scales
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.transpose import transposed
 
 
-def _columnwise(cast: Cast) -> bool:
-    """Whether blocks run down the columns. Those are stored transposed, as products read them."""
-    high, wide = (side or math.inf for side in cast.block)
-    return high > wide
-
-
-def _matrix(shape: tuple[int, ...]) -> tuple[int, int]:
-    return math.prod(shape[:-1]), shape[-1] if shape else 1
+def as_matrix(shape: tuple[int, ...], split: int = -1) -> tuple[int, int]:
+    return math.prod(shape[:split]), math.prod(shape[split:])
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,10 +26,18 @@ class Quantized:
     Leading axes of the original are flattened into rows. Get one from `narrowcast.quantize`.
     """
 
-    cast: Cast
+    _layout: Layout
     _spec: Spec
     _host: Host
     _stored: Arrays
+    """The codes, scales and tensor scale of each copy in the layout."""
+    _split: int = -1
+    """The axes before this one are the rows."""
+
+    @property
+    def cast(self) -> Cast:
+        first = self._layout.first
+        return first.transposed() if self._layout.transposed else first
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,14 +48,16 @@ class Quantized:
         return f"Quantized(shape={self.shape}, dtype={self._spec.dtype}, cast={self.cast})"
 
     @property
-    def _stored_cast(self) -> Cast:
-        return self.cast.transposed() if _columnwise(self.cast) else self.cast
+    def _size(self) -> tuple[int, int]:
+        """The rows and columns of the first copy, without its padding."""
+        rows, cols = as_matrix(self.shape, self._split)
+        return (cols, rows) if self._layout.transposed else (rows, cols)
 
     def _plain(self, stored: Array, block: tuple[int, int], *, rotated: bool) -> Array:
         """Crops the padding from an array with one entry a `block`, and undoes the transpose."""
-        rows, cols = _matrix(self.shape)[:: -1 if _columnwise(self.cast) else 1]
+        rows, cols = self._size
         stored = stored[:, : block_grid(block, rows, round_up(cols, 16) if rotated else cols)[1]]
-        return self._host.contiguous(stored.T if _columnwise(self.cast) else stored)
+        return self._host.contiguous(stored.T if self._layout.transposed else stored)
 
     def codes(self) -> Array:
         """uint8 `[rows, cols]`, one code an element. A Hadamard transform pads its axis to 16s."""
@@ -60,7 +66,7 @@ class Quantized:
 
     def scales(self) -> Array:
         """float32 `[block rows, block columns]`: what each block's values are multiplied by."""
-        cast = self._stored_cast
+        cast = self._layout.first
         decoded = scales.decode(self._host, cast, self._stored[1])
         return self._plain(decoded, cast.block, rotated=bool(cast.hadamard))
 
@@ -70,23 +76,69 @@ class Quantized:
 
     def dequantize(self, dtype: Any = None) -> Array:
         """The nearest thing to the original, in its shape. `dtype=None` means the original's."""
-        name = self._spec.dtype if dtype is None else self._host.dtype_name(dtype)
-        (x,) = self._host.run(Dequantize(self._stored_cast, name), *self._stored)
+        return self._values(self._spec.dtype if dtype is None else self._host.dtype_name(dtype))
+
+    def _values(self, dtype: str) -> Array:
+        (x,) = self._host.run(Dequantize(self._layout.first, dtype), *self._stored[:3])
         return self._plain(x, (1, 1), rotated=False).reshape(self.shape)
+
+
+def store(
+    host: Host,
+    x: Array,
+    layout: Layout,
+    multiplier: Array = None,
+    key: Array = None,
+    split: int = -1,
+) -> Quantized:
+    """Without a `multiplier`, a delayed scale is fitted to `x`. Without a `key`, none is random."""
+    spec = host.spec(x)
+    check_float("x", spec.dtype)
+    given = multiplier is not None and all(cast.delayed for cast in layout.casts())
+    casts = [c and c.standalone(given, key is not None) for c in (layout.first, layout.second)]
+    rows, cols = casts[::-1] if layout.transposed else casts
+    note = _scalar(host, "multiplier", multiplier, "float32", x) if given else None
+    matrix, op = x.reshape(as_matrix(spec.shape, split)), Quantize(rows, cols, resumed=given)
+    out = host.run(op, matrix, None, key, rows and note, cols and note)
+    stored = (*out[3:6], *out[:3]) if layout.transposed else out[:6]
+    return Quantized(layout, spec, host, stored, split)
 
 
 def quantize(host: Host, x: Array, cast: Cast, multiplier: Array, seed: Array) -> Quantized:
     """`multiplier` and `seed` are numbers or arrays of one element, where `cast` needs them."""
-    spec = host.spec(x)
-    check_float("x", spec.dtype)
-    state = key = None
-    if cast.delayed:
-        state = host.pad(_scalar(host, "multiplier", multiplier, "float32", x), 1, 3)
+    key = None
     if cast.stochastic:
         key = host.pad(_scalar(host, "seed", seed, "int32", x), 1, 4).reshape(4)
-    op = Quantize(None, cast.transposed()) if _columnwise(cast) else Quantize(cast, None)
-    results = host.run(op, x.reshape(_matrix(spec.shape)), state, key, None, None)
-    return Quantized(cast, spec, host, results[:3] if op.rows else results[3:6])
+    return store(host, x, Layout.of_cast(cast), multiplier, key)
+
+
+def recast(q: Quantized, layout: Layout) -> Quantized:
+    """The same values in another layout. Only a copy that `q` cannot give is rounded again.
+
+    The result may share arrays with `q`.
+    """
+    host, values, stored = q._host, None, []
+    for cast, turned in (layout.first, layout.transposed), (layout.second, not layout.transposed):
+        copy = _copy_of(q, cast, turned) if cast else ABSENT
+        if cast and copy is None:
+            values = q._values("float32") if values is None else values
+            copy = store(host, values, Layout(cast, None, turned), split=q._split)._stored[:3]
+        stored += copy or ABSENT
+    return replace(q, _layout=layout, _stored=tuple(stored))
+
+
+def _copy_of(q: Quantized, cast: Cast, turned: bool) -> Arrays | None:
+    """A copy under `cast` of the matrix or, if `turned`, of its transpose, from the codes alone."""
+    layout, same_way = q._layout, q._layout.transposed == turned
+    held, stored = layout.first, q._stored[:3]
+    if layout.second and not same_way:
+        held, stored, same_way = layout.second, q._stored[3:], True
+    twins = recode.are_twins(held, cast)
+    if not (twins or held.storage() == cast.storage()) or not (same_way or held.mirrors):
+        return None
+    if not same_way:
+        stored = transposed(q._host, held, stored, q._size[1])
+    return recode.recode(q._host, held, cast, stored) if twins else stored
 
 
 def _scalar(host: Host, name: str, value: Array, dtype: str, like: Array) -> Array:

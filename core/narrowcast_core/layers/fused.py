@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from narrowcast_core.host import Array, Arrays, Host
-from narrowcast_core.layers.linear import CODES, Copies, Linear
+from narrowcast_core.layers.linear import CODES, Linear
+from narrowcast_core.layers.operands import Copies, Held
 from narrowcast_core.numerics.activations import Activation
 from narrowcast_core.numerics.delayed import TENSORS
 from narrowcast_core.numerics.norms import Norm
@@ -30,6 +31,7 @@ from narrowcast_core.value import Value
 X, W, BIAS, W2, BIAS2, GAIN, SHIFT, MORE = range(8)
 """The order of a layer's operands and gradients. From `MORE` on come further parts of `W`."""
 WEIGHTS = W, W2
+HOLDABLE = X, W, W2
 
 _ADD = Apply(Added())
 
@@ -42,6 +44,8 @@ class Form(NamedTuple):
         residual: adds the input, which has the layer's dtype, to the output.
         stacked: the first weight comes in parts, each some of its rows. Its gradient comes whole.
         input_major, keep_input: as for `Linear`.
+        held: for each of `HOLDABLE`, how it arrives if that is as codes. A held input has no norm
+            and no residual, and a held weight no parts.
     """
 
     norm: Norm | None = None
@@ -50,6 +54,7 @@ class Form(NamedTuple):
     stacked: bool = False
     input_major: bool = False
     keep_input: bool = False
+    held: tuple[Held | None, ...] = None, None, None
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,6 +94,7 @@ class Fused(Value):
             form.keep_input,
             keep_weight=bool(activation),
             prologues=prologues,
+            held=(form.held[0], form.held[1]),
         )
         if activation is None:
             return (first,)
@@ -101,6 +107,7 @@ class Fused(Value):
             keep_input=through,
             prologues=(Activated(activation), PLAIN, PLAIN),
             first_slot=TENSORS,
+            held=(None, form.held[2]),
         )
 
     def delayed_maxima(self) -> tuple[float, ...]:
@@ -116,7 +123,7 @@ class Fused(Value):
         return tuple(replace(each, dx=self.dtype, keep_weight=False) for each in self._products)
 
     def quantize_weights(self, host: Host, operands: Arrays, state: Array, key: Array) -> Arrays:
-        """Both copies of each, for `forward` to use more than once."""
+        """Both copies of each, for `forward` to use more than once. None may be held."""
         codes: Arrays = ()
         weights = (operands[W], *operands[MORE:]), (operands[W2],)
         for product, w in zip(self._caching, weights, strict=False):
@@ -127,22 +134,28 @@ class Fused(Value):
     def forward(
         self, host: Host, operands: Arrays, state: Array, key: Array, codes: Arrays = ()
     ) -> tuple[Array, Arrays, Array]:
-        """The output, what `backward` needs, and the state. `codes` are the quantized weights."""
+        """The output, what `backward` needs, and the state.
+
+        `codes` are six arrays for each held operand, in order; the operand itself is not read. If
+        no weight is held, what `quantize_weights` gave may follow.
+        """
         x, w, bias, w2, bias2, gain, shift, *more = operands
         first, *rest = self._products
-        given = [
-            Copies(codes[i : i + 3], codes[i + 3 : i + 6]) for i in range(0, len(codes), CODES)
-        ]
-        weight, weight2, *_ = *given, None, None
-        source: Arrays = (x,)
+        given = (codes[i : i + CODES] for i in range(0, len(codes), CODES))
+        source, of_w, of_w2 = (
+            next(given) if held else plain
+            for held, plain in zip(self.form.held, ((x,), (w, *more), (w2,)), strict=True)
+        )
+        weight, weight2, *_ = *(Copies(each[:3], each[3:]) for each in given), None, None
         if self.form.norm:
             source = x, host.run(Normalize(self.form.norm), x, None, None)[1], gain, shift
-        y, saved, state = first.forward(host, source, (w, *more), bias, state, key, weight)
-        saved += _if(first.reads_input or self._norm_gradient, *source)
+        y, saved, state = first.forward(host, source, of_w, bias, state, key, weight)
+        originals = source if self.form.norm else (x,)
+        saved += _if(first.reads_input or self._norm_gradient, *originals)
         saved += _if(first.reads_weight, w, *more)
         for second in rest:
             h = y
-            y, codes, state = second.forward(host, (h,), (w2,), bias2, state, key, weight2)
+            y, codes, state = second.forward(host, (h,), of_w2, bias2, state, key, weight2)
             originals = *_if(second.dx or second.reads_input, h), *_if(second.reads_weight, w2)
             saved = *codes, *originals, *saved
         return host.run(_ADD, y, x)[0] if self.form.residual else y, saved, state

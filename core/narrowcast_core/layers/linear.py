@@ -1,32 +1,25 @@
 """One product of a layer: `y = x @ w.T + bias`, and its gradients.
 
-Each of `x`, `w` and the gradient of `y` arrives as the operands of a prologue.
+Each of `x`, `w` and the gradient of `y` arrives as the operands of a prologue. The first two may
+instead be held as codes.
 """
 
 import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.layers.operands import Copies, Held, Holder, Quantizer
+from narrowcast_core.layout import ABSENT
 from narrowcast_core.numerics.delayed import GRAD, INPUT, WEIGHT
 from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul, add_terms
 from narrowcast_core.ops.prologue import PLAIN, Prologue
-from narrowcast_core.ops.quantize import Quantize
-from narrowcast_core.plan import Plan
+from narrowcast_core.plan import Plan, Product
 
-_ABSENT = None, None, None
 CODES = 6
 """The arrays in a `Copies`, and in what a product saves for backward."""
-
-
-class Copies(NamedTuple):
-    """A tensor's quantized copies, each as codes, scales and tensor scale."""
-
-    rows: Arrays
-    cols: Arrays
 
 
 class Gradient(NamedTuple):
@@ -35,46 +28,6 @@ class Gradient(NamedTuple):
     copies: Copies
     values: Array
     db: Array
-
-
-class _Quantizer:
-    """A `Quantize` op, with all that the hot path would otherwise ask of it worked out."""
-
-    def __init__(
-        self,
-        casts: tuple[Cast | None, Cast | None],
-        slot: int,
-        prologue: Prologue,
-        swap: bool = False,
-        defer: bool = False,
-        sums: str | None = None,
-    ) -> None:
-        rows, cols = casts[::-1] if swap else casts
-        second = int(not swap)
-        self.op = Quantize(rows, cols, slot, prologue, sums, second if defer and casts[1] else None)
-        self.later = self.op.resume(second)
-        self.swap, self.needed = swap, bool(rows or cols)
-        self.delayed = bool(self.op.delayed_max)
-
-    def __call__(
-        self, host: Host, source: Arrays, state: Array, key: Array
-    ) -> tuple[Copies, Array, Array]:
-        """The copies, the state, and any column sums."""
-        if not self.needed:
-            return Copies(_ABSENT, _ABSENT), state, None
-        # The key goes to every op, used or not, so that a compiler draws it in the forward pass.
-        given = state if self.delayed else None
-        out = host.run(self.op, source[0], given, key, None, None, *source[1:])
-        copies = Copies(out[3:6], out[:3]) if self.swap else Copies(out[:3], out[3:6])
-        return copies, out[6] if self.delayed else state, out[7]
-
-    def cols(self, host: Host, source: Arrays, saved: Arrays, key: Array) -> Arrays:
-        """The second copy: as it was saved or, if it was deferred, made now."""
-        if saved[0] is not None:
-            return saved
-        notes = (saved[1], None) if self.swap else (None, saved[1])
-        out = host.run(self.later, source[0], None, key, *notes, *source[1:])
-        return out[:3] if self.swap else out[3:6]
 
 
 @dataclass(frozen=True)
@@ -93,6 +46,7 @@ class Linear:
             the forward pass's scales, so its codes are not held in between.
         prologues: of the input, the weight and the gradient.
         first_slot: the input's row of the state. The weight's and the gradient's follow it.
+        held: for the input and the weight, how it arrives if that is as codes.
     """
 
     plan: Plan | None
@@ -105,31 +59,45 @@ class Linear:
     keep_weight: bool = False
     prologues: tuple[Prologue, Prologue, Prologue] = PLAIN, PLAIN, PLAIN
     first_slot: int = 0
+    held: tuple[Held | None, Held | None] = None, None
+
+    def _reading(self, product: Product, tensor: int, copy: int) -> Product:
+        """`product`, whose right operand is that copy of that tensor, under the Cast it has."""
+        return replace(product, rhs=self._quantizers[tensor].casts[copy] or product.rhs)
 
     @functools.cached_property
     def _fprop(self) -> Matmul | None:
-        return Matmul(self.plan.fprop, self.dtype) if self.plan else None
+        if self.plan is None:
+            return None
+        product = self._reading(self.plan.fprop.swapped(), INPUT, 0).swapped()
+        return Matmul(self._reading(product, WEIGHT, 0), self.dtype)
 
     @functools.cached_property
     def _dgrad(self) -> Matmul | None:
-        return (
-            Matmul(self.plan.dgrad, self.dx) if self.plan and self.plan.dgrad and self.dx else None
-        )
+        if not (self.plan and self.plan.dgrad and self.dx):
+            return None
+        return Matmul(self._reading(self.plan.dgrad, WEIGHT, 1), self.dx)
 
     @functools.cached_property
     def _wgrad(self) -> Matmul | None:
         if not (self.plan and self.plan.wgrad and self.dw):
             return None
-        return Matmul(self.plan.wgrad.swapped() if self.input_major else self.plan.wgrad, self.dw)
+        product = self._reading(self.plan.wgrad, INPUT, 1)
+        return Matmul(product.swapped() if self.input_major else product, self.dw)
 
     @functools.cached_property
-    def _quantizers(self) -> tuple[_Quantizer, _Quantizer, _Quantizer]:
+    def _quantizers(self) -> tuple[Quantizer | Holder, Quantizer | Holder, Quantizer]:
         x, w, g = self.plan.pairs(bool(self.dx), bool(self.dw)) if self.plan else [(None, None)] * 3
         slot, (of_x, of_w, of_g) = self.first_slot, self.prologues
+        held_x, held_w = self.held
         return (
-            _Quantizer(x, slot + INPUT, of_x, defer=self.keep_input),
-            _Quantizer(w, slot + WEIGHT, of_w, self.input_major, defer=self.keep_weight),
-            _Quantizer(g, slot + GRAD, of_g, sums=self.db),
+            Holder(held_x, x)
+            if held_x
+            else Quantizer(x, slot + INPUT, of_x, defer=self.keep_input),
+            Holder(held_w, w)
+            if held_w
+            else Quantizer(w, slot + WEIGHT, of_w, self.input_major, defer=self.keep_weight),
+            Quantizer(g, slot + GRAD, of_g, sums=self.db),
         )
 
     @functools.cached_property
@@ -139,16 +107,18 @@ class Linear:
     @functools.cached_property
     def reads_input(self) -> bool:
         """Whether backward needs the original."""
-        return bool(self.dw) and (self.keep_input if self._wgrad else not self._dequantizes)
+        wanted = self.dw and not self.held[INPUT]
+        return bool(wanted) and (self.keep_input if self._wgrad else not self._dequantizes)
 
     @functools.cached_property
     def reads_weight(self) -> bool:
-        return bool(self.dx) and (self.keep_weight if self._dgrad else not self._dequantizes)
+        wanted = self.dx and not self.held[WEIGHT]
+        return bool(wanted) and (self.keep_weight if self._dgrad else not self._dequantizes)
 
     def delayed_maxima(self) -> tuple[float, ...]:
         """For each row of the state, the format maximum that it is fitted to; 0 if it is unused."""
-        whole = replace(self, dx=self.dtype, dw=self.dtype)
-        return tuple(quantizer.op.delayed_max for quantizer in whole._quantizers)
+        pairs = self.plan.pairs() if self.plan else [(None, None)] * 3
+        return tuple(Quantizer(casts, 0, PLAIN).op.delayed_max for casts in pairs)
 
     def quantize_weight(
         self, host: Host, w: Arrays, state: Array, key: Array
@@ -176,12 +146,14 @@ class Linear:
         else:
             sides = self._original(host, INPUT, x), self._original(host, WEIGHT, w)
             y = self._dot(host, *sides, self.dtype, bias)
-        saved_x = self._save(self._wgrad, inputs) if self.dw else _ABSENT
-        saved_w = self._save(self._dgrad, weight) if self.dx else _ABSENT
+        saved_x = self._save(INPUT, self._wgrad, x, inputs) if self.dw else ABSENT
+        saved_w = self._save(WEIGHT, self._dgrad, w, weight) if self.dx else ABSENT
         return y, (*saved_x, *saved_w), state
 
-    def _save(self, product: Matmul | None, copies: Copies) -> Arrays:
-        return copies.cols if product else copies.rows if self._dequantizes else _ABSENT
+    def _save(self, tensor: int, product: Matmul | None, source: Arrays, copies: Copies) -> Arrays:
+        if self.held[tensor] and not product:
+            return source[:3]
+        return copies.cols if product else copies.rows if self._dequantizes else ABSENT
 
     def take_gradient(
         self, host: Host, g: Arrays, state: Array, key: Array
@@ -227,6 +199,8 @@ class Linear:
 
     def _original(self, host: Host, tensor: int, source: Arrays) -> Array:
         """The input or the weight in high precision, as `[any, features]`."""
+        if isinstance(holder := self._quantizers[tensor], Holder):
+            return holder.values(host, source[:3], self.dtype)
         prologue = self.prologues[tensor]
         values = source[0] if prologue == PLAIN else host.run(Apply(prologue), *source)[0]
         return values.T if tensor == WEIGHT and self.input_major else values
@@ -235,6 +209,8 @@ class Linear:
         self, host: Host, tensor: int, source: Arrays, saved: Arrays, features: int
     ) -> Array:
         """The same for a high-precision gradient, which may be meant to use the codes."""
+        if self.held[tensor]:
+            return self._original(host, tensor, saved)
         if self.plan is None or not self.plan.dequantize_saved:
             return self._original(host, tensor, source)
         cast = self.plan.fprop.rhs if tensor == WEIGHT else self.plan.fprop.lhs

@@ -197,4 +197,4 @@ class JaxHost(_Arithmetic):
 
 HOST = JaxHost()
 
-jax.tree_util.register_dataclass(Quantized, ["_stored"], ["cast", "_spec", "_host"])
+jax.tree_util.register_dataclass(Quantized, ["_stored"], ["_layout", "_spec", "_host", "_split"])

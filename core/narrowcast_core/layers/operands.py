@@ -1,0 +1,118 @@
+"""Where a product's operands come from: quantized as it runs, or held as codes already."""
+
+from typing import NamedTuple, TypeAlias
+
+from narrowcast_core.cast import Cast
+from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.layout import ABSENT
+from narrowcast_core.ops.dequantize import Dequantize
+from narrowcast_core.ops.prologue import Prologue
+from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.transpose import transposed
+
+Casts: TypeAlias = tuple[Cast | None, Cast | None]
+"""Of a tensor as the forward product reads it, and of its transpose. None where none is needed."""
+
+
+class Copies(NamedTuple):
+    """A tensor's quantized copies, each as codes, scales and tensor scale."""
+
+    rows: Arrays
+    cols: Arrays
+
+
+class Held(NamedTuple):
+    """An input or a weight that arrives as the six arrays of a `Layout`.
+
+    The first copy is `[any, features]`, as the forward product reads it.
+    """
+
+    first: Cast
+    second: Cast | None
+    features: int
+
+
+class Quantizer:
+    """A `Quantize` op, with all that the hot path would otherwise ask of it worked out."""
+
+    def __init__(
+        self,
+        casts: Casts,
+        slot: int,
+        prologue: Prologue,
+        swap: bool = False,
+        defer: bool = False,
+        sums: str | None = None,
+    ) -> None:
+        rows, cols = casts[::-1] if swap else casts
+        second = int(not swap)
+        self.casts = casts
+        self.op = Quantize(rows, cols, slot, prologue, sums, second if defer and casts[1] else None)
+        self.later = self.op.resume(second)
+        self.swap, self.needed = swap, bool(rows or cols)
+        self.delayed = bool(self.op.delayed_max)
+
+    def __call__(
+        self, host: Host, source: Arrays, state: Array, key: Array
+    ) -> tuple[Copies, Array, Array]:
+        """The copies, the state, and any column sums."""
+        if not self.needed:
+            return Copies(ABSENT, ABSENT), state, None
+        # The key goes to every op, used or not, so that a compiler draws it in the forward pass.
+        given = state if self.delayed else None
+        out = host.run(self.op, source[0], given, key, None, None, *source[1:])
+        copies = Copies(out[3:6], out[:3]) if self.swap else Copies(out[:3], out[3:6])
+        return copies, out[6] if self.delayed else state, out[7]
+
+    def cols(self, host: Host, source: Arrays, saved: Arrays, key: Array) -> Arrays:
+        """The second copy: as it was saved or, if it was deferred, made now."""
+        if saved[0] is not None:
+            return saved
+        notes = (saved[1], None) if self.swap else (None, saved[1])
+        out = host.run(self.later, source[0], None, key, *notes, *source[1:])
+        return out[:3] if self.swap else out[3:6]
+
+
+class Holder:
+    """Stands where a `Quantizer` would, and gives the held codes, whatever their Cast.
+
+    Only a Hadamard transform must be the plan's, since it cancels with the other operand's. A copy
+    that is missing or has another one is made from the first copy's values.
+    """
+
+    def __init__(self, held: Held, wanted: Casts) -> None:
+        (first, second, _), (rows, cols) = held, wanted
+        self.held = held
+        self._keeps_first = rows is None or rows.hadamard == first.hadamard
+        self._keeps_second = bool(cols and second and cols.hadamard == second.hadamard)
+        self._turns = bool(cols and not cols.hadamard and first.mirrors)
+        if rows:
+            rows = first if self._keeps_first else rows.standalone()
+        if cols:
+            cols = second if self._keeps_second else first if self._turns else cols.standalone()
+        self.casts = rows, cols
+
+    def __call__(
+        self, host: Host, source: Arrays, state: Array, key: Array
+    ) -> tuple[Copies, Array, Array]:
+        """In place of the second copy comes what backward will make it from."""
+        rows = source[:3]
+        if not self._keeps_first:
+            rows = self._again(host, Quantize(self.casts[0], None), rows)[:3]
+        return Copies(rows, source[3:] if self._keeps_second else source[:3]), state, None
+
+    def cols(self, host: Host, source: Arrays, saved: Arrays, key: Array) -> Arrays:
+        if self._keeps_second:
+            return saved
+        if self._turns:
+            return transposed(host, self.held.first, saved, self.held.features)
+        return self._again(host, Quantize(None, self.casts[1]), saved)[3:6]
+
+    def values(self, host: Host, first: Arrays, dtype: str) -> Array:
+        """The first copy, dequantized."""
+        cast, _, features = self.held
+        (x,) = host.run(Dequantize(cast, dtype), *first)
+        return x if cast.width(features) == features else x[:, :features]
+
+    def _again(self, host: Host, op: Quantize, first: Arrays) -> Arrays:
+        return host.run(op, self.values(host, first, "float32"), None, None, None, None)
