@@ -15,7 +15,7 @@ def _scramble(h: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mix(h: tl.tensor) -> tl.tensor:
+def mix(h: tl.tensor) -> tl.tensor:
     h = _scramble(h ^ ((h >> 16) & 0xFFFF))
     return h ^ ((h >> 16) & 0xFFFF)
 
@@ -25,8 +25,8 @@ def _line(
     key: tl.tensor, index: tl.tensor, STREAM: tl.constexpr, COPY: tl.constexpr, AXIS: tl.constexpr
 ) -> tl.tensor:
     index += tl.load(key + 2 + (AXIS ^ COPY))
-    seed = _mix(tl.load(key) + (4 * STREAM + 2 * COPY + AXIS + 1))
-    return _mix(_mix(index ^ seed) + tl.load(key + 1))
+    seed = mix(tl.load(key) + (4 * STREAM + 2 * COPY + AXIS + 1))
+    return mix(mix(index ^ seed) + tl.load(key + 1))
 
 
 @triton.jit

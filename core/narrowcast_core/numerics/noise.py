@@ -17,7 +17,7 @@ def _scramble(h: Array) -> Array:
     return h
 
 
-def _mix(h: Array) -> Array:
+def mix(h: Array) -> Array:
     h = _scramble(h ^ ((h >> 16) & 0xFFFF))
     return h ^ ((h >> 16) & 0xFFFF)
 
@@ -28,7 +28,7 @@ def uniform(host: Host, key: Array, stream: int, shape: tuple[int, int], transpo
     for axis, size in enumerate(shape):
         index = host.arange(size, key) + key[2 + (axis ^ transposed)]
         salt = 4 * stream + 2 * transposed + axis + 1
-        lines.append(_mix(_mix(index ^ _mix(key[0] + salt)) + key[1]))
+        lines.append(mix(mix(index ^ mix(key[0] + salt)) + key[1]))
     h = _scramble(lines[0][:, None] ^ lines[1][None, :])
     h >>= 32 - NOISE_BITS
     h &= (1 << NOISE_BITS) - 1
