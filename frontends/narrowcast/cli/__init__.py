@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from narrowcast import __version__
-from narrowcast.cli import bench, check, demo, info
+from narrowcast.cli import bench, check, demo, export, info
+from narrowcast.cli._output import printable
 
-_COMMANDS = {"info": info, "demo": demo, "check": check, "bench": bench}
+_COMMANDS = {"info": info, "demo": demo, "check": check, "bench": bench, "export": export}
 """Each has `add_arguments`, `run`, which gives a report, and `render`, which puts it in words."""
 
 
@@ -21,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _one_line(text: str) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(text.split()))
+    return printable(" ".join(text.split()))
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ from narrowcast._extras import require
 
 require("torch", "torch")
 
-from narrowcast.torch import attention, fp8, module, quantization, transformer
+from narrowcast.torch import attention, export, fp8, module, quantization, transformer
 from narrowcast.torch._convert import convert
 from narrowcast.torch.attention import (
     DotProductAttention,
@@ -40,6 +40,7 @@ __all__ = [
     "attention",
     "autocast",
     "convert",
+    "export",
     "fp8",
     "fp8_autocast",
     "get_default_recipe",

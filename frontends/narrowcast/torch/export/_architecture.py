@@ -1,0 +1,90 @@
+"""What transformers knows of a model: its class, and which parameter a stored tensor is."""
+
+import copy
+import sys
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn import Module
+
+from narrowcast.torch.export._source import first_line
+from narrowcast_core.checks import UnsupportedError
+
+MAX_LAYERS = 4096
+
+
+def is_pretrained(model: Module) -> bool:
+    """If transformers has not been imported, no model is one of its own."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
+    return isinstance(model, base)
+
+
+def build(content: dict[str, Any], **options: Any) -> Any:
+    """The unquantized model that a config describes. No code of the model's own is ever run."""
+    import transformers
+
+    library: Any = transformers
+    kind, content = content.get("model_type"), copy.deepcopy(content)
+    if not isinstance(kind, str) or kind not in library.CONFIG_MAPPING:
+        raise UnsupportedError(f"transformers does not know the model_type {kind!r}")
+    for part in content, content.get("text_config"):
+        if isinstance(part, dict):
+            part.pop("quantization_config", None)
+            if isinstance(depth := part.get("num_hidden_layers"), int) and depth > MAX_LAYERS:
+                raise ValueError(f"num_hidden_layers is {depth}; the limit is {MAX_LAYERS}")
+    try:
+        config = library.CONFIG_MAPPING[kind].from_dict(content)
+        named = getattr(library, next(iter(config.architectures or ()), ""), None)
+        if isinstance(named, type) and issubclass(named, library.PreTrainedModel):
+            return named._from_config(config, **options)
+        causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
+        auto = library.AutoModelForCausalLM if causal else library.AutoModel
+        return auto.from_config(config, trust_remote_code=False, **options)
+    except Exception as error:
+        raise UnsupportedError(
+            f"transformers cannot build a {kind!r} from this config: {first_line(error)}"
+        ) from error
+
+
+def skeleton(content: dict[str, Any]) -> Any:
+    with torch.device("meta"):
+        return build(content, attn_implementation="eager")
+
+
+class Target(NamedTuple):
+    """A stored tensor's name in the model."""
+
+    name: str
+    converter: Any = None
+    """transformers' `WeightConverter`, if the tensor is split, stacked or permuted on the way."""
+    pattern: str | None = None
+
+
+class Renamer:
+    """Checkpoints keep the names of the release that wrote them; transformers maps those."""
+
+    def __init__(self, model: Module) -> None:
+        own = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
+        self._names = dict.fromkeys((name for name, _ in own), True)
+        self._rules: tuple[list[Any], list[Any]] | None = None
+        if is_pretrained(model):
+            from transformers.conversion_mapping import get_model_conversion_mapping
+            from transformers.core_model_loading import WeightConverter
+
+            rules = get_model_conversion_mapping(model)  # type: ignore[arg-type]
+            self._prefix: Any = model.base_model_prefix
+            self._rules = (
+                [rule for rule in rules if not isinstance(rule, WeightConverter)],
+                [rule for rule in rules if isinstance(rule, WeightConverter)],
+            )
+
+    def __call__(self, stored: str) -> Target:
+        if self._rules is None:
+            return Target(stored)
+        from transformers.core_model_loading import rename_source_key
+
+        name, pattern = rename_source_key(stored, *self._rules, self._prefix, self._names)
+        if name not in self._names and stored in self._names:
+            return Target(stored)
+        converter = next((rule for rule in self._rules[1] if pattern in rule.source_patterns), None)
+        return Target(name, converter, pattern)

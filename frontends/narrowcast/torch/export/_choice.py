@@ -1,0 +1,232 @@
+"""Which of a model's weights inference engines take quantized, and what they would misread."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from torch.nn import Module
+
+from narrowcast.torch._convert import layers, selection
+from narrowcast.torch.export._architecture import Renamer, is_pretrained
+from narrowcast.torch.export._formats import BLOCK, MODELOPT, TRANSFORMERS, VLLM, Format
+
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("w1", "w3"),
+    ("query", "key", "value"),
+    ("q", "k", "v"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
+"""The layers that vLLM runs as one, each in its order."""
+
+_PROJECTION = re.compile(
+    r"\.\d+\.(.*\.)?((q|k|v|o|qkv|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[123])$"
+)
+_ROUTER = re.compile(
+    r"(^|\.)(gate|shared_expert_gate|\w*router\w*)(\.(wg|layer|classifier|proj))?$"
+)
+_OTHER_MODALITY = re.compile(r"vision|visual|audio|image|projector")
+_EXPERT = re.compile(r"\.experts\.\d+\.")
+_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(?!\d)")
+_EMBEDDING = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe)$")
+STACKED = "its experts are stacked in one tensor"
+CONV1D = "it is a Conv1D, which the FP8 readers do not replace"
+
+
+def is_router(name: str) -> bool:
+    return bool(_ROUTER.search(name))
+
+
+def stacked_experts(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
+    found = (_STACKED_EXPERTS.match(name) for name, shape in shapes.items() if len(shape) > 1)
+    return {match[1]: STACKED for match in found if match}
+
+
+def fused_with(name: str, among: Mapping[str, Any]) -> list[str]:
+    """The parts of the layer that an engine makes of this one, itself included."""
+    parent, dot, leaf = name.rpartition(".")
+    parts = next((parts for parts in _FUSED if leaf in parts), (leaf,))
+    return [sibling for part in parts if (sibling := parent + dot + part) in among]
+
+
+def _text_modules(model: Any) -> set[Module] | None:
+    """Of a multimodal model, the language model's. Engines often cannot quantize the rest."""
+    text = model.config.get_text_config() if "text_config" in model.config.sub_configs else None
+    towers = [part for part in model.modules() if is_pretrained(part) and part.config is text]
+    return {module for tower in towers for module in tower.modules()} or None
+
+
+def _linear_layers(model: Any) -> dict[str, str | None]:
+    """By name: why readers would not take the layer quantized, or None."""
+    names, known = selection.names_in(model), is_pretrained(model)
+    text = _text_modules(model) if known else None
+    pinned = {*(model._keep_in_fp32_modules or ())} if known else set()
+    pinned |= {*(model._keep_in_fp32_modules_strict or ())} if known else set()
+    pairs = (model.all_tied_weights_keys if known else {}).items()
+    tied = {name.removesuffix(".weight") for pair in pairs for name in pair}
+
+    def why(layer: Module, name: str) -> str | None:
+        stock = layers.stock_class(layer)
+        if stock is not nn.Linear:
+            return CONV1D if stock.__name__ == "Conv1D" else f"it is a {stock.__name__}"
+        if name in tied or len(names[layer]) > 1:
+            return "its weight is tied"
+        if is_router(name):
+            return "a router"
+        if text is not None and layer not in text:
+            return "not part of the language model"
+        if any(re.match(rf"(?:{key})(\.|$)", name) or name.endswith(key) for key in pinned):
+            return "the model keeps it in float32"
+        return None
+
+    return {
+        name: reason or why(layer, name)
+        for layer, reason in selection.choose(names, ()).items()
+        for name in names[layer]
+    }
+
+
+def _by_name(name: str) -> str | None:
+    """For a weight that transformers has no layer for."""
+    if is_router(name):
+        return "a router"
+    if _OTHER_MODALITY.search(name):
+        return "not part of the language model"
+    if name.endswith("lm_head"):
+        return "the model's output head"
+    return None if _PROJECTION.search(f".{name}") else "not known to be a linear layer"
+
+
+def _matching(pattern: str, names: Sequence[str]) -> list[str]:
+    """As in `convert`: from the model's root and, if that finds nothing, from any dot."""
+    if not isinstance(pattern, str):
+        raise TypeError(f"skip takes globs, such as 'layers.0.*'; got {pattern!r}")
+    for glob in f"{pattern}.*", f"*.{pattern}.*":
+        if found := [name for name in names if fnmatchcase(f"{name}.", glob)]:
+            return found
+    raise ValueError(
+        f"skip={pattern!r} matches no linear layer; their names are like {names[-1]!r}"
+    )
+
+
+@dataclass
+class Choice:
+    """By the modules' names in the checkpoint."""
+
+    quantized: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """With their shapes."""
+    left: dict[str, str] = field(default_factory=dict)
+    """The layers that a config must list, with the reason."""
+    absent: list[str] = field(default_factory=list)
+    """Linear layers of the model that the checkpoint has no weight for."""
+
+    def leave(self, name: str, reason: str) -> None:
+        self.quantized.pop(name, None)
+        self.left.setdefault(name, reason)
+
+
+def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Choice:
+    choice = Choice(left=stacked_experts(shapes))
+    linear = {} if model is None else _linear_layers(model)
+    modules = {} if model is None else dict(model.named_modules(remove_duplicate=False))
+    rename, seen = Renamer(Module() if model is None else model), set()
+    for key, shape in shapes.items():
+        if not key.endswith(".weight") or len(shape) != 2 or _STACKED_EXPERTS.match(key):
+            continue
+        name, target = key.removesuffix(".weight"), rename(key)
+        own = target.name.removesuffix(".weight")
+        if target.converter is not None and not _EXPERT.search(name):
+            reason: str | None = "transformers rearranges it on loading"
+        elif own in linear:
+            reason = linear[own]
+            seen.add(own)
+        elif not is_router(name) and (own in modules or _EMBEDDING.search(name)):
+            continue
+        else:
+            reason = _by_name(name)
+        if reason:
+            choice.left[name] = reason
+        else:
+            choice.quantized[name] = shape
+    rearranged = any("rearranges" in reason for reason in choice.left.values())
+    for name, reason in linear.items():
+        if name not in seen:  # A tied head, for one, is not stored.
+            choice.left.setdefault(name, reason or "the checkpoint has no weight of this name")
+            choice.absent += [name] * (reason is None and not rearranged)
+    if model is None:
+        choice.left.setdefault("lm_head", "the model's output head")
+    return choice
+
+
+def choose(
+    shapes: Mapping[str, tuple[int, ...]],
+    model: Module | None,
+    form: Format,
+    skip: Sequence[str] = (),
+) -> Choice:
+    """`shapes` are those of the stored tensors. Without a model, their names decide."""
+    choice = _classify(shapes, model)
+    names = [*choice.left, *choice.quantized]
+    for pattern in skip if names else ():
+        for name in _matching(pattern, names):
+            choice.leave(name, "matched by skip")
+    for name, shape in list(choice.quantized.items()):
+        if reason := "its weight is empty" if 0 in shape else form.obstacle(shape[1]):
+            choice.leave(name, reason)
+    # Engines hold a fused layer in one format, and all of a layer's experts too.
+    spoiled = {_EXPERT.split(name)[0] for name in choice.left if _EXPERT.search(name)}
+    for name in list(choice.quantized):
+        if _EXPERT.search(name) and _EXPERT.split(name)[0] in spoiled:
+            choice.leave(name, "another of its layer's experts is left")
+        elif others := fused_with(name, choice.left):
+            choice.leave(
+                name, f"engines fuse it with {others[0].rpartition('.')[2]}, which is left"
+            )
+    for parent in sorted(spoiled):
+        choice.leave(f"{parent}.experts", "its experts are left")
+    return choice
+
+
+def _some(names: Sequence[str]) -> str:
+    return repr(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1)
+
+
+def cautions(choice: Choice, form: Format) -> Iterator[str]:
+    """What a reader will refuse or get wrong, though the checkpoint follows its format."""
+    shapes = choice.quantized
+    if stacked := [name for name, reason in choice.left.items() if reason == STACKED]:
+        yield f"stacked experts are not quantized, and stay as they were: {_some(stacked)}"
+    if choice.absent:
+        yield f"the model's config calls for weights that are missing: {_some(choice.absent)}"
+    if form.scheme == "block":
+        if ragged := [
+            name for name in shapes if any(n > BLOCK and n % BLOCK for n in shapes[name])
+        ]:
+            yield (
+                f"transformers misreads or refuses sides that are not multiples of {BLOCK} when it "
+                f"dequantizes, as it does without an FP8 GPU: {_some(ragged)}. "
+                "narrowcast.torch.export.from_pretrained reads them"
+            )
+        inner = (name for name in shapes if fused_with(name, shapes)[-1] != name)
+        if seams := [name for name in inner if shapes[name][0] % BLOCK]:
+            yield (
+                f"vLLM refuses to fuse layers whose outputs are not multiples of {BLOCK}: "
+                f"{_some(seams)}. It takes any width with one scale a tensor"
+            )
+    elif form.layout == TRANSFORMERS:
+        yield f"vLLM names per-tensor scales differently; for it, pass layout={VLLM!r}"
+    elif form.layout in (VLLM, MODELOPT):
+        yield "this layout is for vLLM: transformers would load its codes without their scales"
+    if form.layout in (TRANSFORMERS, VLLM):
+        endings = tuple(choice.left)
+        if caught := [name for name in shapes if name.endswith(endings)]:
+            yield (
+                "on a GPU, transformers would take these for unquantized, since their names end "
+                f"like a layer that is left: {_some(caught)}. Skip them"
+            )
