@@ -145,9 +145,12 @@ class Capabilities:
             )
         return plan
 
+    @property
+    def _fnuz(self) -> bool:
+        return self.arch in ARCHITECTURES and ARCHITECTURES[self.arch].fp8 == _FNUZ
+
     def _adapt(self, recipe: Recipe) -> Plan:
-        known = ARCHITECTURES.get(self.arch)
-        return recipe.plan().as_fnuz() if known and known.fp8 == _FNUZ else recipe.plan()
+        return recipe.plan().as_fnuz() if self._fnuz else recipe.plan()
 
     def _unknown(self) -> str:
         return f"unknown architecture {self.arch!r}; known ones are {', '.join(ARCHITECTURES)}"

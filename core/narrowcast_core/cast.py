@@ -122,6 +122,12 @@ class Cast:
         rule = "fp32" if not self.byte_scales else "e8m0" if self.scale in MX_RULES else self.scale
         return self.format.removesuffix(ignored_suffix), self.block, rule, self.hadamard
 
+    def adapted(self, fnuz: bool) -> Cast:
+        """For a chip whose FP8 is FNUZ, or OCP. Microscaled formats are defined on OCP only."""
+        if self.packed or self.byte_scales:
+            return self
+        return replace(self, format=self.format.removesuffix("fnuz") + "fnuz" * fnuz)
+
     def standalone(self, multiplier: bool = False, key: bool = False) -> Cast:
         """As it quantizes given only these: by the tensor's own amax, and to the nearest."""
         scale = "float32" if self.delayed and not multiplier else self.scale

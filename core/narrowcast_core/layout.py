@@ -50,6 +50,10 @@ class Layout:
         """The same arrays, as those of the transposed matrix."""
         return replace(self, transposed=not self.transposed)
 
+    def adapted(self, fnuz: bool) -> Layout:
+        second = self.second and self.second.adapted(fnuz)
+        return replace(self, first=self.first.adapted(fnuz), second=second)
+
     def casts(self) -> Iterator[Cast]:
         return filter(None, (self.first, self.second))
 

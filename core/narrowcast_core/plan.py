@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import check_flag
@@ -44,14 +44,7 @@ class Product:
         return replace(self, lhs=self.rhs, rhs=self.lhs)
 
     def as_fnuz(self) -> Product:
-        """Microscaled formats are defined on OCP elements only, and keep them."""
-        lhs, rhs = (
-            replace(cast, format=f"{cast.format}fnuz")
-            if cast.format in ("e4m3", "e5m2") and not cast.byte_scales
-            else cast
-            for cast in (self.lhs, self.rhs)
-        )
-        return replace(self, lhs=lhs, rhs=rhs)
+        return replace(self, lhs=self.lhs.adapted(True), rhs=self.rhs.adapted(True))
 
 
 class Recipe(abc.ABC):
@@ -139,12 +132,20 @@ class Setting(NamedTuple):
     plan: Plan
     label: str
     emulate: bool
+    by_name: Any = None
+    """The recipe, if its plan depends on the layer's name."""
 
     @staticmethod
     def of(recipe: Recipe, emulate: bool) -> Setting:
         plan = recipe.plan()
         _check_type("what a recipe's plan() returns", plan, Plan)
-        return Setting(plan, type(recipe).__name__, emulate)
+        by_name = recipe if hasattr(recipe, "_plan_for") else None
+        return Setting(plan, type(recipe).__name__, emulate, by_name)
+
+    def for_layer(self, name: str) -> Setting:
+        if self.by_name is None:
+            return self
+        return Setting(self.by_name._plan_for(name), self.label, self.emulate)
 
 
 def check_recipe(recipe: object) -> Recipe:

@@ -119,7 +119,7 @@ def recast(q: Quantized, layout: Layout) -> Quantized:
     """
     host, values, stored = q._host, None, []
     for cast, turned in (layout.first, layout.transposed), (layout.second, not layout.transposed):
-        copy = _copy_of(q, cast, turned) if cast else ABSENT
+        copy = copy_of(q, cast, turned) if cast else ABSENT
         if cast and copy is None:
             values = q._values("float32") if values is None else values
             copy = store(host, values, Layout(cast, None, turned), split=q._split)._stored[:3]
@@ -127,7 +127,7 @@ def recast(q: Quantized, layout: Layout) -> Quantized:
     return replace(q, _layout=layout, _stored=tuple(stored))
 
 
-def _copy_of(q: Quantized, cast: Cast, turned: bool) -> Arrays | None:
+def copy_of(q: Quantized, cast: Cast, turned: bool) -> Arrays | None:
     """A copy under `cast` of the matrix or, if `turned`, of its transpose, from the codes alone."""
     layout, same_way = q._layout, q._layout.transposed == turned
     held, stored = layout.first, q._stored[:3]

@@ -64,7 +64,7 @@ def _plan(x: Cast, w: Cast, g: Cast, gemms: tuple[MMParams, ...] = (_SPLIT,) * 3
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Named(Recipe):
+class Named(Recipe):
     """The options that every named recipe takes."""
 
     fp8_dpa: bool = False
@@ -84,7 +84,9 @@ class _Named(Recipe):
 
     @functools.cached_property
     def _built(self) -> Plan:
-        plan = self._build()
+        return self._overridden(self._build())
+
+    def _overridden(self, plan: Plan) -> Plan:
         if self.backward_override is None:
             return plan
         return Plan(
@@ -107,7 +109,7 @@ class _UserMultiplier:
 
 
 @dataclass(frozen=True)
-class DelayedScaling(_Named):
+class DelayedScaling(Named):
     """One scale a tensor, from the amaxes of earlier steps, so each tensor is read only once."""
 
     margin: float = 0
@@ -139,7 +141,7 @@ class DelayedScaling(_Named):
 
 
 @dataclass(frozen=True)
-class Float8CurrentScaling(_Named):
+class Float8CurrentScaling(Named):
     """One scale a tensor, from its own amax."""
 
     use_power_2_scales: bool = False
@@ -156,7 +158,7 @@ class Float8CurrentScaling(_Named):
 
 
 @dataclass(frozen=True)
-class Float8RowScaling(_Named):
+class Float8RowScaling(Named):
     """One scale for each line along the summed axis: torchao's `rowwise`."""
 
     use_power_2_scales: bool = True
@@ -170,7 +172,7 @@ class Float8RowScaling(_Named):
 
 
 @dataclass(frozen=True)
-class Float8BlockScaling(_Named):
+class Float8BlockScaling(Named):
     """DeepSeek-V3's blocks. A dim of 1 is 128 values along the summed axis; 2 is 128 x 128."""
 
     use_f32_scales: bool = False
@@ -200,7 +202,7 @@ class Float8BlockScaling(_Named):
 
 
 @dataclass(frozen=True)
-class MXFP8BlockScaling(_Named):
+class MXFP8BlockScaling(Named):
     """OCP microscaling: FP8 in blocks of 32, each with a power-of-two scale in one byte."""
 
     margin: int = 0
@@ -217,7 +219,7 @@ class MXFP8BlockScaling(_Named):
 
 
 @dataclass(frozen=True)
-class MXFP4BlockScaling(_Named):
+class MXFP4BlockScaling(Named):
     """OCP microscaling with FP4 elements. `use_hadamard` rotates the operands of every product."""
 
     margin: int = 0
@@ -236,7 +238,7 @@ class MXFP4BlockScaling(_Named):
 
 
 @dataclass(frozen=True)
-class NVFP4BlockScaling(_Named):
+class NVFP4BlockScaling(Named):
     """FP4 in blocks of 16 with E4M3 scales, under one fp32 scale a tensor.
 
     Weights use 16 x 16 blocks, gradients round stochastically, and the operands of the weight

@@ -1,5 +1,6 @@
 """Recipes: how a linear layer's operands are quantized. They serve both frameworks."""
 
+from narrowcast_core.custom import CustomRecipe, QuantizerRole
 from narrowcast_core.numerics.delayed import History
 from narrowcast_core.plan import Plan, Product, Recipe
 from narrowcast_core.recipes import (
@@ -15,6 +16,7 @@ from narrowcast_core.recipes import (
 )
 
 __all__ = [
+    "CustomRecipe",
     "DelayedScaling",
     "Float8BlockScaling",
     "Float8CurrentScaling",
@@ -27,5 +29,6 @@ __all__ = [
     "NVFP4BlockScaling",
     "Plan",
     "Product",
+    "QuantizerRole",
     "Recipe",
 ]

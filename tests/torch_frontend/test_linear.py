@@ -231,7 +231,7 @@ def test_parameters_split(split):
         (lambda: linear()(randn(3, 25)), r"in_features=24; got shape \(3, 25\)"),
         (lambda: linear()(randn(3, 24).bfloat16()), "torch.bfloat16 .* torch.autocast"),
         (lambda: linear()(randn(3, 24).to("meta")), "on meta"),
-        (lambda: linear()(randn(3, 24), fp8_output=True), "fp8_output=True"),
+        (lambda: linear()(randn(3, 24), fp8_grad=True), "fp8_grad=True"),
         (lambda: step(linear().double(), "current", randn(3, 24).double()), "float64"),
         (lambda: te.autocast(recipe="delayed"), "got 'delayed'"),
         (lambda: te.autocast(RECIPES["row"]), "first argument"),

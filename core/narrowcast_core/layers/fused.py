@@ -62,13 +62,15 @@ class Fused(Value):
     """One configuration of a layer. It works out its ops once, so keep it.
 
     `gradients` has the dtype of each operand's, or None if it is not wanted. The state has three
-    rows for each product. The other arguments are those of `Linear`.
+    rows for each product. The second product follows `second_plan`, if there is one. The other
+    arguments are those of `Linear`.
     """
 
     plan: Plan | None
     dtype: str
     form: Form = Form()  # noqa: RUF009 (a tuple)
     gradients: tuple[str | None, ...] = (None,) * MORE
+    second_plan: Plan | None = None
 
     @functools.cached_property
     def _norm_gradient(self) -> NormGradient | None:
@@ -101,6 +103,7 @@ class Fused(Value):
         through = bool(dx or wanted[W] or wanted[BIAS])
         return first, replace(
             first,
+            plan=self.second_plan or self.plan,
             dx=self.dtype if through else None,
             dw=wanted[W2],
             db=wanted[BIAS2],

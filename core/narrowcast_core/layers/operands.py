@@ -9,6 +9,7 @@ from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.prologue import Prologue
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.ops.transpose import transposed
+from narrowcast_core.quantized import Quantized, as_matrix, copy_of
 
 Casts: TypeAlias = tuple[Cast | None, Cast | None]
 """Of a tensor as the forward product reads it, and of its transpose. None where none is needed."""
@@ -30,6 +31,16 @@ class Held(NamedTuple):
     first: Cast
     second: Cast | None
     features: int
+
+    @staticmethod
+    def of(q: Quantized) -> tuple["Held", Arrays] | None:
+        """With the arrays. None if only the transpose is held, in blocks that cannot turn."""
+        layout, features = q._layout, as_matrix(q.shape, q._split)[1]
+        if not layout.transposed:
+            return Held(layout.first, layout.second, features), q._stored
+        cast = layout.second or layout.first
+        rows = copy_of(q, cast, False)
+        return rows and (Held(cast, layout.first, features), (*rows, *q._stored[:3]))
 
 
 class Quantizer:

@@ -68,6 +68,17 @@ def _state_width(key: str) -> int:
     return _context.state_width(_context.SETTINGS[key].plan)
 
 
+@torch.compiler.assume_constant_result
+def layer_key(key: str, name: str) -> str:
+    """Under a recipe whose key ends with `BY_NAME`."""
+    return _layer_key(key, name)
+
+
+@functools.lru_cache(maxsize=8192)
+def _layer_key(key: str, name: str) -> str:
+    return _context.register(_context.SETTINGS[key].for_layer(name))
+
+
 def get_default_recipe() -> Recipe:
     """The recipe for `recipe=None`: MXFP8 where it is native, else current scaling."""
     return _default_recipe(dispatch.current(), default_device())

@@ -22,6 +22,10 @@ from narrowcast_core.plan import Plan, Recipe, Setting
 SETTINGS: dict[str, Setting] = {}
 """By key. Recipes that differ only in how scales are updated share one, and so a compiled graph."""
 
+BY_NAME = "*"
+"""Ends the key of a recipe that gives each layer a key of its own."""
+_BY_NAME: dict[Recipe, int] = {}
+
 EXPLICIT = "autocast"
 
 
@@ -33,6 +37,8 @@ def state_width(plan: Plan) -> int:
 def register(setting: Setting) -> str:
     casts = replace(setting.plan, history=History()).name
     key = f"{setting.label}_{casts}_{state_width(setting.plan)}_{setting.emulate}"
+    if setting.by_name:
+        key += f"_{_BY_NAME.setdefault(setting.by_name, len(_BY_NAME))}{BY_NAME}"
     SETTINGS.setdefault(key, setting)
     return key
 

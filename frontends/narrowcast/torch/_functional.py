@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _linear, _norm
-from narrowcast.torch._autocast import active_key, state_width
+from narrowcast.torch import _context, _linear, _norm
+from narrowcast.torch._autocast import active_key, layer_key, state_width
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
+from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.fused import BIAS, MORE, W2, W
 from narrowcast_core.ops.prologue import MAX_OPERANDS
@@ -56,11 +57,21 @@ def joined(parts: Sequence[Tensor] | None) -> Tensor | None:
     return None if parts is None else parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
+def plain(x: Tensor) -> Tensor:
+    return x.dequantize() if isinstance(x, QuantizedTensor) else x
+
+
+def quantized_output(owner: Scaled, y: Tensor) -> Tensor:
+    """`y` as the next layer would quantize it. With no recipe in force, it is left as it is."""
+    key = active_key()
+    return y if key is None else _linear.as_input(_keys(owner, key)[0], y)
+
+
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     """Over the last axis. The gain and the shift may have a dtype of their own."""
     kind, gain, shift, epsilon, zero_centered = norm
     check_input(x, None if gain is None else gain.shape[0], gain)
-    return _norm.normalize(x, gain, shift, (kind, epsilon, zero_centered), output_dtype(x))  # type: ignore[no-any-return]
+    return _norm.normalize(plain(x), gain, shift, (kind, epsilon, zero_centered), output_dtype(x))  # type: ignore[no-any-return]
 
 
 def dense(
@@ -74,6 +85,14 @@ def dense(
     first: bool | None = None,
 ) -> Tensor:
     """`norm(x) @ w.T + bias`, where the parts of the weight, and of the bias, stack by rows."""
+    if len(weights) > 1 and any(isinstance(w, QuantizedTensor) for w in weights):
+        # Each part has scales of its own.
+        x = x if norm is None else normalize(x, norm)
+        parts = [
+            dense(owner, x, [w], None if biases is None else [biases[i]], keep_input=keep_input)
+            for i, w in enumerate(weights)
+        ]
+        return torch.cat(parts, -1)
     operands = _operands(x, weights, biases, None, None, norm)
     return _run(owner, (_settings(norm), None, False, keep_input), operands, first)
 
@@ -93,6 +112,7 @@ def mlp(
     first: bool | None = None,
 ) -> Tensor:
     """`dense`, the activation, and a second product. With `residual`, plus `x`."""
+    x = plain(x) if residual else x
     operands = _operands(x, weights1, biases1, weight2, bias2, norm)
     fused = residual and output_dtype(x) == x.dtype  # Else the sum is promoted, as PyTorch does.
     y = _run(
@@ -114,12 +134,20 @@ def _operands(
     norm: Norm | None,
 ) -> Arrays:
     """In the core's order. The quantizer reads a few parts of one dtype where they lie."""
-    w, *more = weights
+    w, *more = weights if len(weights) == 1 else [plain(part) for part in weights]
     check_input(x, w.shape[1], w)
     if more and (len(weights) > MAX_OPERANDS or any(part.dtype != w.dtype for part in more)):
         w, more = torch.cat(list(weights)), []
     gain, shift = (None, None) if norm is None else (norm.gain, norm.shift)
-    return x, w, joined(biases), weight2, bias2, gain, shift, *more
+    return x if norm is None else plain(x), w, joined(biases), weight2, bias2, gain, shift, *more
+
+
+def _keys(owner: Scaled, key: str) -> tuple[str, ...]:
+    """The recipe's key or, if the recipe goes by name, that of each of the layer's products."""
+    if not key.endswith(_context.BY_NAME):
+        return (key,)
+    names = dict.fromkeys(owner._product_names().values())  # type: ignore[operator]
+    return tuple(layer_key(key, name) for name in names)
 
 
 def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | None) -> Tensor:
@@ -127,17 +155,25 @@ def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | No
     dtype = output_dtype(x, w, w2)
     keeper = owner if isinstance(owner, Microbatched) else None
     accumulations, ticket, cached = None, None, None
+    held = (
+        isinstance(x, QuantizedTensor)
+        or isinstance(w, QuantizedTensor)
+        or isinstance(w2, QuantizedTensor)
+    )
     if keeper is not None:
         accumulations, ticket, cached = keeper._begin(key, first, w, w2)
-    if key is None and accumulations is None and links[0] is None and w2 is None:
+    if key is None and accumulations is None and links[0] is None and w2 is None and not held:
         whole: Any = joined((w, *operands[MORE:]))
         return torch.nn.functional.linear(x, whole, operands[BIAS])
 
     width = state_width(key) if key else 0
     state = owner._state(width, w.device) if width else None
     cache = key is not None and first is not None and cached is None
+    if isinstance(w, QuantizedTensor) or isinstance(w2, QuantizedTensor):
+        cache, cached = False, None
+    keys = _keys(owner, key) if key else ()
     y, codes = _linear.layer(
-        key, links, operands, state, dtype, accumulations, ticket, cached, cache
+        keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held
     )
     if keeper is not None and key and (used := codes or cached):
         keeper._keep_weights(key, used)

@@ -34,8 +34,29 @@ def default_device() -> torch.device:
     return torch.device("cpu")
 
 
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        ambient = torch.get_default_device()
+        return default_device() if ambient.type == "cpu" else ambient
+    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(
+            f"device={device!r}, but PyTorch sees no GPU; leave it out to use the CPU"
+        )
+    return torch.device(device)
+
+
+def device_capabilities(device: torch.device) -> Capabilities:
+    return dispatch.current().capabilities(describe(device))
+
+
 def capabilities() -> Capabilities:
-    return dispatch.current().capabilities(describe(default_device()))
+    return device_capabilities(default_device())
+
+
+def random_key(device: torch.device) -> Tensor:
+    """For stochastic rounding, from the device's default generator."""
+    seeds = torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=device)
+    return torch.nn.functional.pad(seeds, (0, 2))
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _context
-from narrowcast.torch._host import describe, dtype_name, write_back
+from narrowcast.torch._host import describe, device_capabilities, dtype_name, random_key, write_back
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
     accumulate,
@@ -20,10 +20,13 @@ from narrowcast.torch._layer_host import (
     refuse_second_derivative,
     run_pass,
 )
+from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.host import Array, Arrays, Host, check_float
-from narrowcast_core.layers.fused import MORE, W2, WEIGHTS, Form, Fused, W
+from narrowcast_core.layers.fused import HOLDABLE, MORE, W2, WEIGHTS, Form, Fused, W, X
+from narrowcast_core.layers.operands import Held
+from narrowcast_core.layout import Layout
 from narrowcast_core.numerics import activations
 from narrowcast_core.numerics.norms import Norm
 
@@ -49,13 +52,15 @@ class _Config(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def _configure(
     dispatcher: Dispatcher,
-    key: str | None,
+    keys: tuple[str, ...],
     device: torch.device,
     links: Links,
+    held: tuple[Held | None, ...],
     dtype: torch.dtype,
     *gradients: torch.dtype | None,
 ) -> _Config:
-    plan = dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[key]) if key else None
+    plans = [dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys]
+    plan, second_plan, *_ = *plans, None, None
     check_float("the input", dtype_name(dtype))
     norm, activation, residual, keep_input = links
     form = Form(
@@ -64,11 +69,12 @@ def _configure(
         residual,
         stacked=len(gradients) > MORE,
         keep_input=keep_input,
+        held=held,
     )
     wanted = [None if given is None else dtype_name(given) for given in gradients]
     wanted[W] = next(filter(None, (wanted[W], *wanted[MORE:])), None)
-    layer = Fused(plan, dtype_name(dtype), form, tuple(wanted[:MORE]))
-    return _Config(layer, bool(plan and plan.delayed), bool(plan and plan.stochastic))
+    layer = Fused(plan, dtype_name(dtype), form, tuple(wanted[:MORE]), second_plan)
+    return _Config(layer, bool(plan and plan.delayed), any(each.stochastic for each in plans))
 
 
 def _concrete(links: Links) -> Links:
@@ -142,6 +148,9 @@ def _backward(
 
 
 def _run_forward(call: _Call, operands: Arrays, codes: Arrays) -> Arrays:
+    if any(call.layer.form.held):
+        # A pass takes its device from its first array.
+        operands = tuple(codes[0] if isinstance(t, QuantizedTensor) else t for t in operands)
     static, (x, *rest) = (call.layer, len(operands) - 1), operands
     return run_pass(_forward, static, x, call.state, call.key, *rest, *codes)
 
@@ -210,9 +219,35 @@ class _Layer(torch.autograd.Function):
         return *gradients, ticket if ctx.needs_input_grad[-3] else None, None, None
 
 
+def _hold(operands: Arrays) -> tuple[Arrays, tuple[Held | None, ...], Arrays]:
+    """The operands, how the quantized ones are held, and their arrays.
+
+    A view with no codes that a product could read is dequantized.
+    """
+    given, held, codes = list(operands), [], []
+    for i in HOLDABLE:
+        found = None
+        if isinstance(given[i], QuantizedTensor):
+            q = given[i]._resolve()
+            found = q and Held.of(q)
+            if found:
+                codes += found[1]
+            else:
+                given[i] = given[i].dequantize()
+        held.append(found[0] if found else None)
+    return tuple(given), tuple(held), tuple(codes)
+
+
+@torch.compiler.allow_in_graph
+def as_input(setting: str, y: Tensor) -> Tensor:
+    """`y`, quantized as the input of a layer under that recipe."""
+    plan = device_capabilities(y.device).admit(_context.SETTINGS[setting])
+    return quantize(y, Layout.of_input(plan, torch.is_grad_enabled()))
+
+
 @torch.compiler.allow_in_graph
 def layer(
-    setting: str | None,
+    settings: tuple[str, ...],
     links: Links,
     operands: Arrays,
     state: Tensor | None,
@@ -221,35 +256,35 @@ def layer(
     ticket: Tensor | None,
     cached: Arrays | None,
     cache: bool,
+    quantized: bool,
 ) -> tuple[Tensor, Arrays | None]:
     """The layer's output. With `cache`, also the quantized weights, to be passed back as `cached`.
 
-    Dynamo leaves this call whole, and AOTAutograd traces through it, down to our custom ops.
+    `settings` has the recipe's key, none, or one for each product. `quantized` says that an operand
+    is a `QuantizedTensor`. Dynamo leaves this call whole, and AOTAutograd traces through it, down
+    to our custom ops.
     """
+    operands, held, codes = _hold(operands) if quantized else (operands, (None, None, None), ())
     (x, *parameters), wanted = operands, torch.is_grad_enabled()
     gradients = [
         t.dtype if wanted and t is not None and t.requires_grad else None for t in operands
     ]
-    tape = _context.remember() if is_real(x) else None
+    tape = _context.remember() if is_real(codes[0] if held[X] else x) else None
     links = links if tape else _concrete(links)
     core, delayed, stochastic = _configure(
-        dispatch.current(), setting, x.device, links, dtype, *gradients
+        dispatch.current(), settings, x.device, links, held, dtype, *gradients
     )
-    key = None
-    if stochastic:
-        # Drawn whether or not a gradient is wanted, so that both passes of a checkpoint draw alike.
-        key = torch.nn.functional.pad(
-            torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=x.device), (0, 2)
-        )
+    # Drawn whether or not a gradient is wanted, so that both passes of a checkpoint draw alike.
+    key = random_key(x.device) if stochastic else None
     if cache:
         detached = tuple(None if t is None else t.detach() for t in operands)
         cached = core.quantize_weights(LAYER_HOST, detached, state, key)
-    codes, call = tuple(cached or ()), _Call(core, tape, state, key, accumulations)
+    codes, call = (*codes, *(cached or ())), _Call(core, tape, state, key, accumulations)
 
     rows = as_rows(x)
     if any(gradients):
-        if codes and tape and codes[0].is_inference():  # Autograd cannot save those.
-            codes = tuple(None if part is None else part.clone() for part in codes)
+        if codes and tape:  # Autograd cannot save what was made in inference mode.
+            codes = tuple(t.clone() if t is not None and t.is_inference() else t for t in codes)
         if delayed and tape and tape.outer.region:
             tape.outer.region.needs_grad = True
         y = _Layer.apply(rows, *parameters, ticket, codes, call)  # type: ignore[no-untyped-call]

@@ -6,16 +6,20 @@ from narrowcast._capabilities import compute_capability, query
 from narrowcast.torch import _context
 from narrowcast.torch._autocast import active_key, autocast, fp8_autocast, get_default_recipe
 from narrowcast.torch._host import capabilities
+from narrowcast.torch._model_init import STORING, fp8_model_init, quantized_model_init
+from narrowcast_core.custom import QuantizerRole
 from narrowcast_core.plan import Recipe
 
 __all__ = [
     "FP8GlobalStateManager",
+    "QuantizerRole",
     "autocast",
     "check_fp8_block_scaling_support",
     "check_fp8_support",
     "check_mxfp8_support",
     "check_nvfp4_support",
     "fp8_autocast",
+    "fp8_model_init",
     "get_default_recipe",
     "get_device_compute_capability",
     "is_bf16_available",
@@ -23,6 +27,7 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "quantized_model_init",
 ]
 
 is_bf16_available = query(capabilities, "bf16")
@@ -64,8 +69,8 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def with_fp8_parameters() -> bool:
-        """False, since parameters are kept in high precision."""
-        return False
+        """Whether this is inside an enabled `quantized_model_init`."""
+        return STORING.get() is not None
 
     @staticmethod
     def reset() -> None:

@@ -8,14 +8,14 @@ from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._autocast import get_default_recipe
-from narrowcast.torch._convert import layers, llama, selection
+from narrowcast.torch._convert import layers, llama, selection, weights
 from narrowcast.torch._convert.binding import Binding, bind, binding_for, unbind
 from narrowcast.torch._convert.layers import Converted
 from narrowcast.torch._convert.report import Report
 from narrowcast.torch._convert.selection import Names, Skip
-from narrowcast.torch._host import describe
+from narrowcast.torch._host import device_capabilities
+from narrowcast.torch._model_init import Storing
 from narrowcast.torch.module._scaled import Scaled
-from narrowcast_backends import dispatch
 from narrowcast_core.checks import check_flag
 from narrowcast_core.plan import Recipe, Setting, check_recipe
 
@@ -28,6 +28,8 @@ def convert(
     skip: Skip = (),
     *,
     emulate: bool = False,
+    quantize_weights: bool = False,
+    preserve_high_precision_init_val: bool = False,
     report: bool | Callable[[Report], Any] = False,
 ) -> _M:
     """Makes a model's linear layers quantize, in place, and returns the model.
@@ -41,12 +43,20 @@ def convert(
         skip: the layers to leave: globs such as "down_proj" or "layers.0.*", compiled regular
             expressions, or predicates of `(name)` or `(name, layer)`; one, or several.
         emulate: allows a recipe that is not native on the model's GPU, which otherwise raises.
+        quantize_weights: keeps the converted layers' weights only as codes, as
+            `quantized_model_init` does. It cannot be undone.
+        preserve_high_precision_init_val: with that, also keeps their values on the CPU, for an
+            optimizer's master weights to start from.
         report: True prints what was changed, what was left and why. A function gets that report.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
     recipe = get_default_recipe() if recipe is None else check_recipe(recipe)
     check_flag("emulate", emulate)
+    check_flag("quantize_weights", quantize_weights)
+    check_flag("preserve_high_precision_init_val", preserve_high_precision_init_val)
+    if preserve_high_precision_init_val and not quantize_weights:
+        raise ValueError("preserve_high_precision_init_val=True needs quantize_weights=True")
     if not isinstance(report, bool) and not callable(report):
         raise TypeError(f"report must be True, False or a function; got {report!r}")
 
@@ -56,9 +66,11 @@ def convert(
     chosen = {layer for layer, reason in reasons.items() if reason is None}
     for device in set(map(layers.device_of, chosen)):
         if device.type != "meta":
-            dispatch.current().capabilities(describe(device)).admit(Setting.of(recipe, emulate))
+            device_capabilities(device).admit(Setting.of(recipe, emulate))
     binding, above = binding_for(recipe, emulate), _ancestors(names, chosen)
     classes = _classes(names, chosen, above)
+    storing = Storing(Setting.of(recipe, emulate), preserve_high_precision_init_val)
+    matrices, kept = weights.choose(names, chosen if quantize_weights else set(), storing)
     if not reasons:
         warnings.warn(f"convert found no linear layer in {type(model).__name__}", stacklevel=2)
 
@@ -66,8 +78,11 @@ def convert(
         _reclass(module, new)
     for module in names:
         _rebind(module, binding, module in chosen, module in above)
+        if isinstance(module, layers.ConvertedLinear):
+            module._narrowcast_name = names[module][0]
+    weights.quantize(matrices, storing)
     if report:
-        (print if report is True else report)(_report(recipe, names, reasons))
+        (print if report is True else report)(_report(recipe, names, reasons, kept))
     return model
 
 
@@ -113,7 +128,9 @@ def _rebind(module: Module, binding: Binding, chosen: bool, above: bool) -> None
         bind(module, binding_for(None), hooked=True)
 
 
-def _report(recipe: Recipe, names: Names, reasons: dict[Module, str | None]) -> Report:
+def _report(
+    recipe: Recipe, names: Names, reasons: dict[Module, str | None], kept: dict[str, str]
+) -> Report:
     obstacles = {
         names[module][0]: llama.obstacle(module) for module in names if llama.is_decoder(module)
     }
@@ -123,4 +140,5 @@ def _report(recipe: Recipe, names: Names, reasons: dict[Module, str | None]) -> 
         left={names[layer][0]: why for layer, why in reasons.items() if why},
         fused=[name for name, why in obstacles.items() if not why],
         unfused={name: why for name, why in obstacles.items() if why},
+        unquantized=kept,
     )

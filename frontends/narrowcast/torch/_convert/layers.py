@@ -13,6 +13,7 @@ from narrowcast.torch import _functional
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch._convert.binding import Binding, call_bound
 from narrowcast.torch.module._scaled import Scaled
+from narrowcast.torch.module._weights import QuantizedWeights
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.numerics.delayed import FITTED
 
@@ -58,9 +59,13 @@ def _on_values(function: Callable[[Tensor], Tensor], x: Any) -> Tensor:
     )
 
 
-class ConvertedLinear(Converted):
+class ConvertedLinear(Converted, QuantizedWeights):
     weight: Tensor
     bias: Tensor | None
+    _narrowcast_name: str
+
+    def _product_names(self) -> dict[str, str]:
+        return {"weight": self._narrowcast_name}
 
     def forward(self, input: Tensor) -> Tensor:
         return call_bound(self, self._product, input)

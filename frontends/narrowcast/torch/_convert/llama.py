@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from narrowcast.torch import _functional
+from narrowcast.torch import _context, _functional
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch._convert.binding import call_bound, is_observed
 from narrowcast.torch._convert.layers import Converted, ConvertedLinear, stock_class
+from narrowcast.torch.tensor import QuantizedTensor
 
 _FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2", "Qwen3"
 _GATED = {
@@ -54,6 +55,8 @@ def obstacle(decoder: Any) -> str | None:
     for name in _PROJECTIONS:
         if not isinstance(getattr(mlp, name), ConvertedLinear):
             return f"{name} is wrapped or not converted"
+    if any(isinstance(part.weight, QuantizedTensor) for part in (mlp.gate_proj, mlp.up_proj)):
+        return "gate_proj and up_proj are stored quantized, each with its own scales"
     if (mlp.gate_proj.bias is None) != (mlp.up_proj.bias is None):
         return "only one of gate_proj and up_proj has a bias"
     for part in norm, mlp, mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj:
@@ -96,7 +99,8 @@ class FusedDecoder(Converted):
 
     def _norm_and_mlp(self, x: Tensor) -> Tensor:
         mlp, norm = self.mlp, self.post_attention_layernorm
-        if active_key() is None:
+        key = active_key()
+        if key is None or key.endswith(_context.BY_NAME):
             return mlp(norm(x))  # type: ignore[no-any-return]
         gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         return _functional.mlp(

@@ -16,6 +16,8 @@ class Report:
         left: the other linear layers, each with the reason.
         fused: the decoder layers whose norm and MLP run as one.
         unfused: the other Llama-family decoder layers, each with the reason.
+        unquantized: under `quantize_weights`, the converted layers whose weights stay in high
+            precision, each with the reason.
     """
 
     recipe: Recipe
@@ -23,6 +25,7 @@ class Report:
     left: dict[str, str]
     fused: list[str]
     unfused: dict[str, str]
+    unquantized: dict[str, str]
 
     def __str__(self) -> str:
         total = len(self.converted) + len(self.left)
@@ -32,6 +35,7 @@ class Report:
             *(("fused", name, "") for name in self.fused),
             *(("left", name, f": {why}") for name, why in self.left.items()),
             *(("unfused", name, f": {why}") for name, why in self.unfused.items()),
+            *(("kept", name, f": {why}") for name, why in self.unquantized.items()),
         ]
         alike = Counter((verb, _any_index(name), why) for verb, name, why in rows)
         lines = {}

@@ -22,6 +22,7 @@ from narrowcast.torch._convert.layers import (
     stock_class,
 )
 from narrowcast.torch.module._scaled import Scaled
+from narrowcast.torch.tensor import QuantizedTensor
 
 Rule: TypeAlias = str | re.Pattern[str] | Callable[[str], Any] | Callable[[str, Module], Any]
 Skip: TypeAlias = Rule | Iterable[Rule] | None
@@ -161,7 +162,8 @@ def _obstacle(layer: Module) -> str | None:
     weight: Any = next(layer.parameters(), None) if is_parametrized(layer) else layer.weight
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once first"
-    if type(weight) not in (Tensor, nn.Parameter) or next(layer.parameters(), None) is None:
+    known = type(weight) in (Tensor, nn.Parameter) or isinstance(weight, QuantizedTensor)
+    if not known or next(layer.parameters(), None) is None:
         return f"its weight is a {type(weight).__name__}; convert before sharding or quantizing"
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weight is {weight.dtype}"

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from narrowcast.torch._host import dtype_name
+from narrowcast.torch._host import dtype_name, resolve_device
 from narrowcast.torch.attention import _kernels
 from narrowcast.torch.attention._sequences import Sides, padded
-from narrowcast.torch.module._arguments import check_size, resolve_device
+from narrowcast.torch.module._arguments import check_size
 from narrowcast_core.attention.cache import CacheFullError, Ledger
 from narrowcast_core.attention.call import Call
 from narrowcast_core.attention.operands import Operands

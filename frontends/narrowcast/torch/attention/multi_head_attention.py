@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _rope
+from narrowcast.torch._host import resolve_device
 from narrowcast.torch.attention._qk_norm import make_qk_norms
 from narrowcast.torch.attention._rotation import Rotation
 from narrowcast.torch.attention.dot_product_attention import DotProductAttention
 from narrowcast.torch.attention.inference import InferenceParams
 from narrowcast.torch.module import LayerNormLinear, Linear
-from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_device
+from narrowcast.torch.module._arguments import check_compatibility, check_size
 from narrowcast.torch.module._composite import NORMS, Composite, child_name, given_or
 from narrowcast_core.checks import UnsupportedError, check_choice
 from narrowcast_core.host import Arrays

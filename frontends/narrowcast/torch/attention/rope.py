@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _rope
-from narrowcast.torch._host import default_device
-from narrowcast.torch.module._arguments import check_size, resolve_device
+from narrowcast.torch._host import default_device, resolve_device
+from narrowcast.torch.module._arguments import check_size
 from narrowcast_core.checks import check_defaults
 
 __all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]

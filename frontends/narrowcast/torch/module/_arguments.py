@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from narrowcast.torch._host import default_device, dtype_name
+from narrowcast.torch._host import dtype_name
 from narrowcast_core.checks import check_defaults, check_integer
 from narrowcast_core.host import check_float
 
@@ -42,17 +42,6 @@ def check_compatibility(owner: str, arguments: Mapping[str, Any]) -> None:
 
 def check_size(name: str, size: object) -> int:
     return check_integer(name, size, 1, 2**31 - 1)
-
-
-def resolve_device(device: torch.device | str | int | None) -> torch.device:
-    if device is None:
-        ambient = torch.get_default_device()
-        return default_device() if ambient.type == "cpu" else ambient
-    if torch.device(device).type == "cuda" and not torch.cuda.is_available():
-        raise RuntimeError(
-            f"device={device!r}, but PyTorch sees no GPU; leave it out to use the CPU"
-        )
-    return torch.device(device)
 
 
 def resolve_dtype(params_dtype: torch.dtype | None) -> torch.dtype:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from narrowcast.torch import _functional
-from narrowcast.torch.module._arguments import check_size, resolve_device, resolve_dtype
+from narrowcast.torch._host import resolve_device
+from narrowcast.torch.module._arguments import check_size, resolve_dtype
 from narrowcast.torch.module.base import Leaf
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.numerics.norms import Norm

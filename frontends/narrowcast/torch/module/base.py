@@ -9,13 +9,25 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from narrowcast.torch._host import default_device
+from narrowcast.torch._model_init import STORING
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
+from narrowcast.torch.module._weights import QuantizedWeights, move
+from narrowcast.torch.tensor._tensor import QuantizedTensor
 
 __all__ = ["TransformerEngineBaseModule"]
 
 _default_init = functools.partial(torch.nn.init.normal_, std=0.023)
+
+
+def _initialize(weight: Tensor, initializer: Initializer) -> None:
+    """A quantized weight is rounded once, from the values that a plain one would get."""
+    if isinstance(weight, QuantizedTensor):
+        initializer(values := torch.empty_like(weight))
+        weight.quantize_(values)._keep_initial(values)
+    else:
+        initializer(weight)
 
 
 class Leaf(torch.nn.Module):
@@ -25,6 +37,9 @@ class Leaf(torch.nn.Module):
         """Gives the default device's memory to what has none, keeping ties and attributes."""
         for tensor in *self.parameters(recurse=False), *self.buffers(recurse=False):
             if tensor.is_meta:
+                if isinstance(tensor, QuantizedTensor):
+                    move(tensor, functools.partial(torch.empty_like, device=default_device()))
+                    continue
                 real = torch.empty_like(tensor, device=default_device())
                 if isinstance(tensor, Parameter):
                     real = Parameter(real, tensor.requires_grad)
@@ -38,7 +53,7 @@ class Leaf(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class TransformerEngineBaseModule(Microbatched, Leaf):
+class TransformerEngineBaseModule(Microbatched, QuantizedWeights, Leaf):
     """The base of the quantized layers, under the name that scripts test for with `isinstance`."""
 
     def __init__(
@@ -65,7 +80,21 @@ class TransformerEngineBaseModule(Microbatched, Leaf):
         self._initializers[name] = Initializer(
             _default_init if init_method is None else init_method
         )
-        self.register_parameter(name, Parameter(self._empty(rows, cols)))
+        if storing := STORING.get():
+            like = self._empty(0)
+            layout = storing.layout(self._product_name(name), like.device)
+            weight: Tensor = storing.blank(layout, (rows, cols), like.dtype, like.device)
+        else:
+            weight = self._empty(rows, cols)
+        self.register_parameter(name, Parameter(weight))
+
+    def _product_name(self, weight: str) -> str:
+        """What a `CustomRecipe` is told of the product that this weight belongs to."""
+        return self.name or ""
+
+    def _product_names(self) -> dict[str, str]:
+        matrices = (key for key, how in self._initializers.items() if isinstance(how, Initializer))
+        return {key: self._product_name(key) for key in matrices}
 
     def _add_vector(self, name: str, size: int, value: float) -> None:
         self._initializers[name] = value
@@ -89,7 +118,7 @@ class TransformerEngineBaseModule(Microbatched, Leaf):
         with torch.no_grad():
             for name, initializer in self._initializers.items():
                 if isinstance(initializer, Initializer):
-                    initializer(getattr(self, name))
+                    _initialize(getattr(self, name), initializer)
                 elif (vector := getattr(self, name)) is not None:
                     vector.fill_(initializer)
         self._reset_state(next(self.parameters()).device)

@@ -7,12 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _functional
-from narrowcast.torch.module._arguments import (
-    check_compatibility,
-    check_size,
-    resolve_device,
-    resolve_dtype,
-)
+from narrowcast.torch._host import resolve_device
+from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_dtype
 from narrowcast.torch.module._normed import Normed
 from narrowcast.torch.module._projection import Projection
 from narrowcast_core.checks import check_defaults
@@ -66,11 +62,11 @@ class LayerNormLinear(Normed, Projection):
         fp8_output: bool = False,
         fp8_grad: bool = False,
     ) -> Any:
-        if fp8_output or fp8_grad:
-            check_defaults(
-                "LayerNormLinear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False)
-            )
+        if fp8_grad:
+            check_defaults("LayerNormLinear", fp8_grad=(fp8_grad, False))
         (x, norm, normed), (weights, biases) = self._start(inp), self._parts()
         added, unadded = (None, biases) if self.return_bias else (biases, None)
         out = _functional.dense(self, x, weights, added, norm, first=is_first_microbatch)
+        if fp8_output:
+            out = _functional.quantized_output(self, out)
         return self._results(out, _functional.joined(unadded), normed)

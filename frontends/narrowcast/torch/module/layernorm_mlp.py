@@ -8,12 +8,8 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from narrowcast.torch import _functional
-from narrowcast.torch.module._arguments import (
-    check_compatibility,
-    check_size,
-    resolve_device,
-    resolve_dtype,
-)
+from narrowcast.torch._host import resolve_device
+from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_dtype
 from narrowcast.torch.module._normed import Normed
 from narrowcast_core.numerics import activations
 
@@ -78,6 +74,9 @@ class LayerNormMLP(Normed):
         self._add_weight("fc2_weight", outer, inner, output_layer_init_method)
         self._add_bias("fc2_bias", outer)
         self._finish_building()
+
+    def _product_name(self, weight: str) -> str:
+        return ".".join(filter(None, (self.name, weight.removesuffix("_weight"))))
 
     def extra_repr(self) -> str:
         sizes = f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}"

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _functional
-from narrowcast.torch.module._arguments import check_compatibility, resolve_device, resolve_dtype
+from narrowcast.torch._host import resolve_device
+from narrowcast.torch.module._arguments import check_compatibility, resolve_dtype
 from narrowcast.torch.module._projection import Projection
 from narrowcast_core.checks import check_defaults
 
@@ -63,12 +64,17 @@ class Linear(Projection):
         fp8_grad: bool = False,
     ) -> Any:
         """`is_first_microbatch`: True quantizes the weight and keeps it, False reuses that, and
-        None quantizes it on every call. With fused accumulation, True overwrites `main_grad`."""
-        if fp8_output or fp8_grad:
-            check_defaults("Linear", fp8_output=(fp8_output, False), fp8_grad=(fp8_grad, False))
+        None quantizes it on every call. With fused accumulation, True overwrites `main_grad`.
+
+        `fp8_output`: inside `autocast`, gives a `QuantizedTensor`, ready for the next layer.
+        """
+        if fp8_grad:
+            check_defaults("Linear", fp8_grad=(fp8_grad, False))
         weights, biases = self._parts()
         added, keep = None if self.return_bias else biases, self.save_original_input
         out = _functional.dense(
             self, inp, weights, added, keep_input=keep, first=is_first_microbatch
         )
+        if fp8_output:
+            out = _functional.quantized_output(self, out)
         return self._results(out, _functional.joined(biases)) if self.return_bias else out

@@ -1,0 +1,78 @@
+"""Turns the weights of converted layers into codes, one at a time."""
+
+import warnings
+from collections import defaultdict
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+from narrowcast.torch._convert.layers import ConvertedConv1D
+from narrowcast.torch._convert.selection import Names, is_native, mixin_for
+from narrowcast.torch._model_init import Storing
+from narrowcast.torch.module._weights import become
+from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast_core.layout import Layout
+
+
+class Matrix(NamedTuple):
+    layout: Layout
+    holders: list[tuple[Module, str]]
+
+
+def _layouts(layer: Module, name: str, storing: Storing) -> dict[str, Layout]:
+    """By the name of each of the layer's matrices."""
+    device = next(layer.parameters()).device
+    if is_native(layer):
+        products = layer._product_names()  # type: ignore[operator]
+        return {key: storing.layout(product, device) for key, product in products.items()}
+    layout = storing.layout(name, device)
+    return {"weight": layout.flipped() if mixin_for(layer) is ConvertedConv1D else layout}
+
+
+def choose(
+    names: Names, chosen: set[Module], storing: Storing
+) -> tuple[list[Matrix], dict[str, str]]:
+    """The weights to quantize and, by layer, why any other stays in high precision."""
+    holders = defaultdict(list)
+    for module in names:
+        for key, parameter in module._parameters.items():
+            holders[id(parameter)].append((module, key))
+    matrices, kept = {}, {}
+    for layer in filter(chosen.__contains__, names):
+        for key, layout in _layouts(layer, names[layer][0], storing).items():
+            weight = layer._parameters.get(key)
+            if weight is None:
+                kept[names[layer][0]] = "its weight is computed from other parameters"
+            elif others := [names[m][0] for m, _ in holders[id(weight)] if m not in chosen]:
+                kept[names[layer][0]] = f"its weight is also that of {others[0] or 'the model'}"
+            else:
+                matrices[id(weight)] = Matrix(layout, holders[id(weight)])
+    return list(matrices.values()), kept
+
+
+def quantize(matrices: list[Matrix], storing: Storing) -> None:
+    """Each weight's memory is released before the next one is touched."""
+    for layout, holders in matrices:
+        weight: Tensor = getattr(*holders[0])
+        if isinstance(weight, QuantizedTensor) and weight._layout == layout:
+            continue
+        with torch.no_grad():
+            held = storing.blank(layout, weight.shape, weight.dtype, weight.device).copy_(weight)
+            assert isinstance(held, QuantizedTensor)
+            if not isinstance(weight, QuantizedTensor):
+                held._keep_initial(weight)
+        grad = weight.grad
+        try:
+            become(weight, held)
+        except RuntimeError:  # A graph or a compiler refers to it.
+            warnings.warn(
+                "a weight that was in use has been replaced by a new, quantized parameter; "
+                "make any optimizer again",
+                stacklevel=3,
+            )
+            weight = Parameter(held, weight.requires_grad)
+            for module, key in holders:
+                setattr(module, key, weight)
+        weight.grad = grad

@@ -1,0 +1,53 @@
+"""Keeps a module's quantized weights quantized when it is moved or cast."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from narrowcast.torch._host import device_capabilities, dtype_name
+from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast_core.host import check_float
+from narrowcast_core.quantized import recast
+
+
+def become(parameter: Tensor, value: Tensor) -> None:
+    """Gives a parameter the memory and the class of `value`. It keeps its own attributes."""
+    new = Parameter(value, parameter.requires_grad)
+    kept = parameter._attributes() if isinstance(parameter, QuantizedTensor) else vars(parameter)
+    vars(new).update(kept)
+    torch.utils.swap_tensors(parameter, new)
+
+
+def move(weight: QuantizedTensor, fn: Callable[[Tensor], Tensor]) -> None:
+    """What `fn` does to a tensor's device or memory is done to the codes. A dtype is only noted."""
+    dtype = fn(weight.new_empty(0)).dtype
+    check_float("a quantized weight", dtype_name(dtype))
+    moved, grad = weight._map(fn, dtype), weight.grad
+    if moved.is_cuda and moved.device != weight.device:
+        layout = moved._layout.adapted(device_capabilities(moved.device)._fnuz)
+        moved = moved._wrap(recast(moved._unwrap(), layout))
+    moved._initial, weight.grad = weight._initial, None
+    if moved.is_meta == weight.is_meta:
+        weight.data = moved
+    else:
+        become(weight, moved)
+    weight.grad = None if grad is None else fn(grad)
+
+
+class QuantizedWeights(torch.nn.Module):
+    """A mixin."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        own = self._parameters
+        held = {name: weight for name, weight in own.items() if isinstance(weight, QuantizedTensor)}
+        with torch.no_grad():
+            for weight in held.values():
+                move(weight, fn)
+        own.update(dict.fromkeys(held))
+        try:
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        finally:
+            own.update(held)

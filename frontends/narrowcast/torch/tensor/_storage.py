@@ -1,0 +1,238 @@
+"""What a quantized tensor holds, and how it is read and written.
+
+The arrays stand for one matrix. A tensor is either all of it, or a window onto it: sizes, strides
+and an offset, as for any view. So every view is free, and sees every write.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch._host import dtype_name, random_key
+from narrowcast.torch._layer_host import LAYER_HOST
+from narrowcast_core.cast import cdiv
+from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.formats import FLOAT_MAX
+from narrowcast_core.host import Arrays, Spec
+from narrowcast_core.layout import ABSENT, Layout
+from narrowcast_core.quantized import Quantized, as_matrix, recast, store
+
+ARRAYS = "_codes", "_scales", "_tensor_scale", "_codes_t", "_scales_t", "_tensor_scale_t"
+
+
+class Window(NamedTuple):
+    rows: int
+    cols: int
+    """Of the whole matrix."""
+    offset: int
+
+
+@dataclass
+class Initial:
+    """The values that a weight was first given, on the CPU, until something else is written."""
+
+    values: Tensor | None = None
+
+
+def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    axes = zip(shape, strides, _dense_strides(shape), strict=True)
+    return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in axes)
+
+
+def as_bytes(array: Tensor) -> Tensor:
+    """FP8 has few kernels, and `Module.to` leaves the dtype of integers alone."""
+    return array.view(torch.uint8) if array.element_size() == 1 else array.view(torch.int32)
+
+
+def quantize_values(x: Tensor, layout: Layout, multiplier: Tensor | None = None) -> Quantized:
+    key = random_key(x.device) if any(cast.stochastic for cast in layout.casts()) else None
+    return store(LAYER_HOST, x, layout, multiplier, key)
+
+
+class Storage(Tensor):
+    _layout: Layout
+    _window: Window | None
+    _initial: Initial | None
+    """Shared with the views."""
+
+    @staticmethod
+    def _class_for(layout: Layout) -> Any:
+        raise NotImplementedError
+
+    @classmethod
+    def _make(
+        cls,
+        layout: Layout,
+        arrays: Arrays,
+        dtype: torch.dtype,
+        shape: Sequence[int],
+        strides: Sequence[int] | None = None,
+        window: Window | None = None,
+    ) -> Self:
+        made: Self = Tensor._make_wrapper_subclass(
+            cls._class_for(layout),
+            shape,
+            strides,
+            window.offset if window else None,
+            dtype=dtype,
+            device=arrays[0].device,
+        )
+        made._hold(layout, arrays)
+        made._window, made._initial = window, None
+        return made
+
+    @classmethod
+    def _wrap(cls, q: Quantized) -> Self:
+        return cls._make(q._layout, q._stored, getattr(torch, q._spec.dtype), q.shape)
+
+    @classmethod
+    def _blank(
+        cls, layout: Layout, shape: Sequence[int], dtype: torch.dtype, device: torch.device
+    ) -> Self:
+        """All zeros."""
+        arrays = tuple(
+            spec and torch.zeros(spec.shape, dtype=getattr(torch, spec.dtype), device=device)
+            for spec in layout.stored(*as_matrix(tuple(shape)))
+        )
+        return cls._make(layout, arrays, dtype, shape)
+
+    def _hold(self, layout: Layout, arrays: Arrays) -> None:
+        self._layout = layout
+        self.__dict__.update(zip(ARRAYS, arrays, strict=True))
+
+    def _arrays(self) -> Arrays:
+        return tuple(getattr(self, name) for name in ARRAYS)
+
+    def _with(self, arrays: Arrays, dtype: torch.dtype | None = None) -> Self:
+        """The same view of other arrays."""
+        geometry = self.shape, self.stride(), self._window
+        return self._make(self._layout, arrays, dtype or self.dtype, *geometry)
+
+    def _map(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:
+        """`move` sees each array as integers."""
+        arrays = (x if x is None else move(as_bytes(x)).view(x.dtype) for x in self._arrays())
+        return self._with(tuple(arrays), dtype)
+
+    def _alias(self) -> Self:
+        made = self._with(self._arrays())
+        made._initial = self._initial
+        return made
+
+    def _viewed_as(self, geometry: Tensor) -> Self:
+        rows, cols = self._extent()
+        shape, strides, offset = geometry.shape, geometry.stride(), geometry.storage_offset()
+        whole = as_matrix(shape) == (rows, cols) and not offset and _is_dense(shape, strides)
+        window = None if whole else Window(rows, cols, int(offset))
+        made = self._make(self._layout, self._arrays(), self.dtype, shape, strides, window)
+        made._initial = self._initial
+        return made
+
+    def _extent(self) -> tuple[int, int]:
+        return self._window[:2] if self._window else as_matrix(self.shape)
+
+    def _whole(self) -> Quantized:
+        """All that the arrays hold."""
+        shape = self._extent() if self._window else tuple(self.shape)
+        spec = Spec(shape, dtype_name(self.dtype))
+        return Quantized(self._layout, spec, LAYER_HOST, self._arrays())
+
+    def _part(self, base: Tensor) -> Tensor:
+        """This view of a plain tensor that is laid out as the whole."""
+        if self._window is None:
+            return base
+        offset = base.storage_offset() + self._window.offset
+        return base.as_strided(self.shape, self.stride(), offset)
+
+    def _resolve(self) -> Quantized | None:
+        """Its own codes: there are none for a view that cuts through blocks or along rows."""
+        whole = self._whole()
+        if self._window is None:
+            return whole
+        (rows, cols, offset), layout = self._window, self._layout
+        spec = whole._spec._replace(shape=tuple(self.shape))
+        if (
+            spec.shape == (cols, rows)
+            and not offset
+            and _is_dense(whole.shape, self.stride()[::-1])
+        ):
+            return replace(whole, _layout=layout.flipped(), _spec=spec)
+        (count, width), high = as_matrix(spec.shape), layout.first.block[0]
+        if layout.transposed or not cols or width != cols or offset % (cols * (high or 1)):
+            return None
+        if not _is_dense(spec.shape, self.stride()):
+            return None
+        (codes, scales, tensor_scale), top = whole._stored[:3], offset // cols
+        if high:
+            start, axis = top // high, int(layout.first.scales_transposed)
+            scales = scales.narrow(axis, start, cdiv(count, high))
+        stored = codes[top : top + count], scales, tensor_scale, *ABSENT
+        return replace(whole, _layout=Layout(layout.first), _spec=spec, _stored=stored)
+
+    def _unwrap(self) -> Quantized:
+        if (q := self._resolve()) is None:
+            raise UnsupportedError(
+                "this view cuts through blocks or along rows, so it has no codes of its own; "
+                "take them from the whole tensor, or quantize the view"
+            )
+        return q
+
+    def _read(self, dtype: torch.dtype) -> Tensor:
+        if dtype_name(dtype) not in FLOAT_MAX:
+            return self._read(torch.float32).to(dtype)
+        if (q := self._resolve()) is not None:
+            return q.dequantize(dtype)  # type: ignore[no-any-return]
+        return self._part(self._whole().dequantize(dtype)).contiguous()
+
+    def _write(self, source: Tensor) -> None:
+        """`copy_`. The codes of a quantized source are kept, where this layout can hold them."""
+        if self._window:
+            base = self._whole().dequantize()
+            self._part(base).copy_(source)
+            return self._write_whole(base)
+        given = source._resolve() if isinstance(source, Storage) else None
+        if given is not None and given.shape == self.shape:
+            moved = self._wrap(given)._map(lambda array: array.to(self.device))
+            return self._set_codes(recast(moved._whole(), self._layout))
+        if isinstance(source, Storage):
+            source = source._read(torch.float32)
+        kind = source.dtype if dtype_name(source.dtype) in FLOAT_MAX else torch.float32
+        return self._write_whole(source.to(self.device, kind).expand(self.shape))
+
+    def _write_whole(self, values: Tensor) -> None:
+        self._set_codes(quantize_values(values, self._layout))
+
+    def _set_codes(self, q: Quantized) -> None:
+        """In place, since views and CUDA graphs hold the addresses."""
+        for mine, new in zip(self._arrays(), q._stored, strict=True):
+            if mine is not None and mine is not new:
+                mine.copy_(new)
+                torch.autograd.graph.increment_version(mine)  # A backward pass may have saved it.
+        if self._initial:
+            self._initial.values = None
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        names = [name for name in ARRAYS if getattr(self, name) is not None]
+        return names, (self._layout, self.dtype, self._window)
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """Tells a compiler that the gradient is plain. It goes on to ask for the inner tensors."""
+        tangent = torch.empty_like(self)
+        tangent.__tensor_flatten__ = lambda: ([], None)  # type: ignore[attr-defined]
+        return tangent
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, arrays: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Sequence[int]
+    ) -> Self:
+        layout, dtype, window = context
+        return cls._make(layout, tuple(map(arrays.get, ARRAYS)), dtype, shape, strides, window)

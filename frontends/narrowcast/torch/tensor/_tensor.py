@@ -1,0 +1,226 @@
+"""The quantized tensor, as users see it."""
+
+from __future__ import annotations
+
+import copy
+import textwrap
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch._host import dtype_name
+from narrowcast.torch._layer_host import is_real, own
+from narrowcast.torch.tensor import _dispatch
+from narrowcast.torch.tensor._storage import ARRAYS, Initial, Storage, quantize_values
+from narrowcast_core.cast import Cast
+from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.host import check_float
+from narrowcast_core.layout import ABSENT, Layout
+from narrowcast_core.quantized import Quantized
+
+OWN_FIELDS = {*ARRAYS, "_layout", "_window", "_initial"}
+KINDS: list[tuple[Callable[[Cast], bool], type[QuantizedTensor]]] = []
+"""The subclasses that only name a family of Casts."""
+
+
+class _Dequantize(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Storage, dtype: torch.dtype) -> Tensor:
+        return own(x._read(dtype))
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
+        return g, None
+
+
+class _Quantize(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, layout: Layout, multiplier: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        stored = quantize_values(x, layout, multiplier)._stored
+        return QuantizedTensor._make(layout, stored, dtype, x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None, None]:
+        return g, None, None, None
+
+
+def quantize(
+    x: Tensor, layout: Layout, multiplier: Tensor | None = None, dtype: torch.dtype | None = None
+) -> QuantizedTensor:
+    """The gradient passes straight through."""
+    if isinstance(x, QuantizedTensor):
+        x, dtype = x.dequantize(dtype=torch.float32), dtype or x.dtype
+    return _Quantize.apply(x, layout, multiplier, dtype or x.dtype)  # type: ignore[no-any-return, no-untyped-call]
+
+
+class QuantizedTensor(Storage):
+    """A tensor that is held as codes and scales. Its shape and dtype are the unquantized one's.
+
+    A quantizer makes one, and so does `QuantizedTensor(narrowcast.quantize(x, cast))`.
+    """
+
+    @staticmethod
+    def __new__(cls: Any, quantized: Quantized) -> Any:
+        if not isinstance(quantized, Quantized) or not isinstance(quantized._stored[0], Tensor):
+            raise TypeError(
+                "QuantizedTensor takes what narrowcast.quantize gives for a torch tensor; "
+                f"got {type(quantized).__name__}. A Quantizer makes one from a tensor"
+            )
+        return cls._wrap(quantized)
+
+    def __init__(self, quantized: Quantized) -> None:
+        pass
+
+    @staticmethod
+    def _class_for(layout: Layout) -> Any:
+        return next((kind for takes, kind in KINDS if takes(layout.first)), QuantizedTensor)
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return _dispatch.run(func, args, kwargs or {})
+
+    @property
+    def cast(self) -> Cast:
+        return self._unwrap().cast
+
+    def codes(self) -> Tensor:
+        """This and the next two are those of `narrowcast.Quantized`."""
+        return self._unwrap().codes()  # type: ignore[no-any-return]
+
+    def scales(self) -> Tensor:
+        return self._unwrap().scales()  # type: ignore[no-any-return]
+
+    def tensor_scale(self) -> Tensor | None:
+        return self._unwrap().tensor_scale()  # type: ignore[no-any-return]
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """Its values, as a plain tensor. The gradient passes straight through."""
+        dtype = self.dtype if dtype is None else dtype
+        check_float("the dequantized tensor", dtype_name(dtype))
+        return _Dequantize.apply(self, dtype)  # type: ignore[no-any-return, no-untyped-call]
+
+    def quantize_(self, tensor: Tensor) -> Self:
+        """Takes the values of `tensor`, in place. Autograd does not see it."""
+        if not isinstance(tensor, Tensor) or tensor.shape != self.shape:
+            found = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise ValueError(f"expected a tensor of shape {tuple(self.shape)}; got {found}")
+        with torch.no_grad():
+            return self.copy_(tensor)  # type: ignore[return-value]
+
+    def update_usage(
+        self, rowwise_usage: bool | None = None, columnwise_usage: bool | None = None
+    ) -> None:
+        """Drops the copy for the forward product, or for the backward ones. None changes nothing.
+
+        Where the blocks are square one copy serves both, and stays.
+        """
+        layout, arrays = self._layout, self._arrays()
+        first, second = (rowwise_usage, columnwise_usage)[:: -1 if layout.transposed else 1]
+        has_second = bool(layout.second) or layout.first.mirrors
+        if second and not has_second:
+            raise UnsupportedError(
+                "this tensor lacks that copy, which must come from the original values; "
+                "quantize those again with rowwise=True and columnwise=True"
+            )
+        wants_second = has_second if second is None else second
+        if first is not None and not first:
+            if not wants_second:
+                raise ValueError("a quantized tensor must keep its rowwise or its columnwise copy")
+            if layout.second:
+                self._hold(Layout(layout.second, None, not layout.transposed), arrays[3:] + ABSENT)
+        elif not wants_second:
+            self._hold(Layout(layout.first, None, layout.transposed), arrays[:3] + ABSENT)
+
+    def float(self) -> Tensor:
+        return self.dequantize(torch.float32)
+
+    def bfloat16(self) -> Tensor:
+        return self.dequantize(torch.bfloat16)
+
+    def half(self) -> Tensor:
+        return self.dequantize(torch.float16)
+
+    def tolist(self) -> Any:
+        return self._read(self.dtype).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def share_memory_(self) -> Self:
+        self._map(Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return bool(self._arrays()[0].is_shared())
+
+    def _set_data(self, value: Tensor) -> None:
+        """It stays quantized. A plain tensor's values are quantized as its own were."""
+        if not isinstance(value, Tensor):
+            raise TypeError(f"data must be a tensor; got {type(value).__name__}")
+        if not isinstance(value, QuantizedTensor):
+            value = quantize(value.detach(), self._layout)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+        self.__class__ = type(value)
+        self._hold(value._layout, value._arrays())
+        self._window = value._window
+        self._initial = value._initial or (self._initial and Initial())
+
+    data = property(Tensor.data.__get__, _set_data)  # type: ignore[assignment, attr-defined]
+
+    def _kept_initial(self) -> Initial:
+        if self._initial is None:
+            raise AttributeError("this tensor was made without preserve_high_precision_init_val")
+        return self._initial
+
+    def _keep_initial(self, values: Tensor) -> None:
+        """If it was asked to keep them."""
+        if self._initial and not values.is_meta:
+            self._initial.values = values.detach().to("cpu", copy=True)
+
+    @property
+    def get_high_precision_init_val(self) -> Callable[[], Tensor | None]:
+        """What it was initialised with, on the CPU; None once cleared or written to."""
+        initial = self._kept_initial()
+        return lambda: initial.values
+
+    @property
+    def clear_high_precision_init_val(self) -> Callable[[], None]:
+        initial = self._kept_initial()
+        return lambda: setattr(initial, "values", None)
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have hung on it."""
+        return {name: value for name, value in vars(self).items() if name not in OWN_FIELDS}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        if not self.is_leaf:
+            raise RuntimeError("only a tensor that has no grad_fn can be deep-copied; detach it")
+        made = self._with(copy.deepcopy(self._arrays(), memo)).requires_grad_(self.requires_grad)
+        memo[id(self)] = made
+        made._initial, made.grad = copy.deepcopy((self._initial, self.grad), memo)
+        vars(made).update(copy.deepcopy(self._attributes(), memo))
+        return made  # type: ignore[return-value]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        from narrowcast.torch.tensor import _pickling
+
+        return _pickling.reduce(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Its values, as a plain tensor prints them."""
+        name, layout = type(self).__name__, self._layout
+        shown = f"size={tuple(self.shape)}, dtype={self.dtype}, device={self.device}"
+        if is_real(self._arrays()[0]):
+            shown = textwrap.indent(repr(self._read(self.dtype)), " " * (len(name) + 1)).lstrip()
+        cast = layout.first.transposed() if layout.transposed else layout.first
+        notes = [f"format={cast.format!r}, block={cast.block}, scale={cast.scale!r}"]
+        notes += ["copies=2"] * bool(layout.second) + ["requires_grad=True"] * self.requires_grad
+        return f"{name}({shown}, {', '.join(notes)})"
