@@ -4,7 +4,16 @@ from narrowcast._extras import require
 
 require("torch", "torch")
 
-from narrowcast.torch import attention, export, fp8, module, quantization, tensor, transformer
+from narrowcast.torch import (
+    attention,
+    checkpoints,
+    export,
+    fp8,
+    module,
+    quantization,
+    tensor,
+    transformer,
+)
 from narrowcast.torch._convert import convert
 from narrowcast.torch.attention import (
     DotProductAttention,
@@ -79,6 +88,7 @@ __all__ = [
     "TransformerLayer",
     "attention",
     "autocast",
+    "checkpoints",
     "convert",
     "export",
     "fp8",

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves
 
 from narrowcast.torch import _context
 from narrowcast.torch._autocast import active_source, never_compile_alone, traced_bindings
+from narrowcast.torch._saving.preflight import check_running_load
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast_core.plan import Recipe, Setting
 
@@ -62,9 +63,14 @@ def _hook_tables(module: Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
     return module._forward_pre_hooks, module._forward_hooks
 
 
+def _load_hooks(module: Module) -> dict[Any, Any]:
+    return module._load_state_dict_pre_hooks
+
+
 def bind(module: Module, binding: Binding, *, hooked: bool) -> None:
     """A module that is not `hooked` goes through `call_bound` itself."""
     module.__dict__[ATTRIBUTE] = binding
+    _load_hooks(module)[HOOK] = check_running_load  # Before an embedding is overwritten.
     if hooked:
         before, after = _hook_tables(module)
         before[HOOK], after[HOOK] = _enter, _leave
@@ -72,7 +78,7 @@ def bind(module: Module, binding: Binding, *, hooked: bool) -> None:
 
 def unbind(module: Module) -> None:
     module.__dict__.pop(ATTRIBUTE, None)
-    for table in _hook_tables(module):
+    for table in *_hook_tables(module), _load_hooks(module):
         table.pop(HOOK, None)
 
 

@@ -1,4 +1,4 @@
-"""A module's delayed-scaling state: where it lives, and how it is moved, saved and loaded."""
+"""A module's delayed-scaling state, and how that and its quantized weights are saved and loaded."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._delayed import fresh_state
-from narrowcast_core.numerics.delayed import MULTIPLIER, PAST, TENSORS
+from narrowcast.torch._saving import preflight, scales, weights
+from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast_core.numerics.delayed import PAST, TENSORS
 
 
 def _fitted(state: Tensor, width: int, device: torch.device) -> Tensor:
@@ -63,14 +65,31 @@ class Scaled(torch.nn.Module):
         return self._scaling
 
     def set_extra_state(self, state: Any) -> None:
-        _check_state(state, len(self._scaling))
-        device = state.device if self._scaling.is_meta else self._scaling.device
-        if state.numel() == 0:
-            self._reset_state(device)
-        elif state.shape == self._scaling.shape and not self._scaling.is_meta:
-            self._scaling.copy_(state)
+        own, state = self._scaling, scales.read(scales.KEY, state, len(self._scaling))
+        if state is None:
+            self._reset_state(own.device)
+        elif state.shape == own.shape and not own.is_meta:
+            own.copy_(state.detach())
         else:
-            self._scaling = state.to(device, torch.float32, copy=True)
+            with torch.inference_mode(False):
+                device = state.device if own.is_meta else own.device
+                self._scaling = state.detach().to(device, torch.float32, copy=True)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, weight in self._parameters.items():
+            if isinstance(weight, QuantizedTensor) and not keep_vars:
+                destination.update(weights.entries(prefix + name, weight))
+
+    def _read_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Checks its own entries, and joins those of each quantized weight into one tensor."""
+        for name, own in self._parameters.items():
+            if own is not None and own.is_floating_point():
+                weights.join(state_dict, prefix + name)
+        if (key := prefix + scales.KEY) in state_dict:
+            scales.read(key, state_dict[key], len(self._scaling))
 
     def _load_from_state_dict(
         self,
@@ -81,40 +100,45 @@ class Scaled(torch.nn.Module):
         missing: list[str],
         *rest: Any,
     ) -> None:
-        key = f"{prefix}_extra_state"
-        if key in state_dict:
-            _check_state(state_dict[key], len(self._scaling))  # Before any weight is overwritten.
-        super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
-        # Scales belong to the weights that they were fitted to, and `assign=True` may move those.
+        preflight.check_running_load(state_dict, prefix)
+        given: dict[str, Tensor] = {}
+        arrived = set(state_dict)
+
+        def prepare(*_: Any) -> None:
+            self._read_entries(state_dict, prefix)
+            own = preflight.own_tensors(self, prefix)
+            preflight.compare(self, own, state_dict, strict=False)
+            given.update((key, state_dict[key]) for key in own if key in state_dict)
+            if metadata.get("assign_to_params_buffers"):
+                state_dict.update((key, weights.to_assign(own[key], given[key])) for key in given)
+
+        hooks: dict[Any, Any] = self._load_state_dict_pre_hooks
+        hooks[prepare] = prepare  # As the last hook, it sees what the user's have renamed.
+        try:
+            super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, *rest)
+        finally:
+            del hooks[prepare]
+        for key, weight in preflight.own_tensors(self, prefix).items():
+            if not isinstance(weight, QuantizedTensor):
+                continue
+            if key in missing:
+                missing.extend(sorted(weights.entries(key, weight).keys() - arrived - {key}))
+            elif key in given and weight._initial and not isinstance(given[key], QuantizedTensor):
+                weight._keep_initial(given[key].to(weight.dtype))
+        self._follow_weights(state_dict, prefix, metadata)
+        if prefix + scales.KEY in missing:
+            missing.remove(prefix + scales.KEY)
+
+    def _follow_weights(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
+        """Scales belong to the weights that they were fitted to, and `assign=True` may move those.
+
+        The weights may be those of modules inside, which are loaded later.
+        """
         names = (name for name, _ in self.named_parameters() if "weight" in name)
-        loaded = any(prefix + name in state_dict for name in names)
-        if self._scaling.is_meta or (loaded and key not in state_dict):
-            self._reset_state(next(self.parameters()).device)
-        if key in missing:
-            missing.remove(key)
-
-
-def _state_fault(state: Any, rows: int) -> str | None:
-    if not isinstance(state, Tensor):
-        return type(state).__name__
-    if state.numel() == 0:
-        return None
-    found = f"{state.dtype} {tuple(state.shape)}"
-    if (
-        not state.is_floating_point()
-        or state.dim() != 2
-        or len(state) != rows
-        or state.shape[1] <= PAST
-    ):
-        return found
-    if state.is_meta or (state.isfinite().all() and (state[:, MULTIPLIER] > 0).all()):
-        return None
-    return f"{found} whose scales are not positive and finite"
-
-
-def _check_state(state: Any, rows: int) -> None:
-    if fault := _state_fault(state, rows):
-        raise ValueError(
-            f"_extra_state must be narrowcast's float32 [{rows}, n] scaling state; got {fault}. "
-            "Remove that key from the state dict to start the delayed scales afresh"
-        )
+        loaded = next((state_dict[prefix + n] for n in names if prefix + n in state_dict), None)
+        moves = isinstance(loaded, Tensor) and metadata.get("assign_to_params_buffers")
+        device = loaded.device if moves else next(self.parameters()).device  # type: ignore[union-attr]
+        if self._scaling.is_meta or (loaded is not None and prefix + scales.KEY not in state_dict):
+            self._reset_state(device)
+        elif moves and device.type != "meta":
+            self._state(0, device)

@@ -10,6 +10,7 @@ from torch.nn import Parameter
 
 from narrowcast.torch._host import default_device
 from narrowcast.torch._model_init import STORING
+from narrowcast.torch._saving import preflight, scales
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
@@ -49,7 +50,9 @@ class Leaf(torch.nn.Module):
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Transformer Engine saves an `_extra_state` even for layers that have no scales."""
         if not isinstance(self, Scaled):
-            state_dict.pop(f"{prefix}_extra_state", None)  # From `load_state_dict`'s own copy.
+            preflight.check_running_load(state_dict, prefix)
+            for key in [key for key in state_dict if key.startswith(prefix) and scales.is_key(key)]:
+                del state_dict[key]  # From `load_state_dict`'s own copy.
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 

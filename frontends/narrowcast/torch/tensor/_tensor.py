@@ -87,6 +87,9 @@ class QuantizedTensor(Storage):
     ) -> Any:
         return _dispatch.run(func, args, kwargs or {})
 
+    # torch.distributed.checkpoint looks up each part of a state dict's key as an attribute.
+    header = second_codes = second_scales = second_tensor_scale = None
+
     @property
     def cast(self) -> Cast:
         return self._unwrap().cast

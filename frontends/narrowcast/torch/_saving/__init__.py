@@ -1,0 +1,1 @@
+"""State dicts and checkpoint files. docs/checkpoints.md specifies what is stored."""
