@@ -47,6 +47,7 @@ from narrowcast_core.ops.prologue import (
 )
 from narrowcast_core.ops.quantize import KEY, Quantize
 from narrowcast_core.ops.rope import Packing, Rope
+from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 from narrowcast_core.recipes import RECIPES
 
@@ -109,7 +110,7 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
         "delayed": ("swiglu gradient", "fprop"),
         "current": ("stacked", "dgrad"),
         "row": ("norm",),
-        "block": ("x", "w", "fprop", "dequantize"),
+        "block": ("x", "w", "fprop", "dequantize", "decode", "transpose"),
         "mxfp8": ("gelu",),
         "mxfp4": ("w", "fprop"),
         "nvfp4": ("w", "g", "wgrad", "dequantize"),
@@ -129,6 +130,10 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
             into = Spec((SIZE, SIZE), "float32") if role == "wgrad" else None
             ops[role] = Matmul(product, into.dtype if into else "bfloat16"), (*sides, bias, into)
         ops["dequantize"] = Dequantize(wgrad.rhs, "bfloat16"), wgrad.rhs.stored(SIZE, SIZE)
+        few = *fprop.lhs.stored(16, SIZE), *fprop.rhs.stored(SIZE, SIZE), None, None
+        ops["decode"] = Matmul(fprop, "bfloat16"), few
+        if fprop.rhs.mirrors:
+            ops["transpose"] = Transpose(fprop.rhs, 0), fprop.rhs.stored(SIZE, SIZE)[:2]
         for role in ops if everything else usual[name]:
             yield f"{name} {role}", *ops[role]
     yield "update", UpdateScales(History(), (448.0, 448.0, 0.0)), (STATE, STATE)
@@ -153,6 +158,8 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
     if kernel == "amax_kernel":
         return [_for(_WIDE_LOAD, arch)]
+    if kernel == "transpose_kernel":
+        return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel in ("rope_kernel", "apply_kernel", "normalize_kernel", "norm_gradient_kernel"):
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel == "dequantize_kernel":

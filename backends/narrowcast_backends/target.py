@@ -40,6 +40,9 @@ class Tiles:
     """The same, where one accumulator is enough."""
     matmul_emulated: Tile
     """64 deep, in bfloat16."""
+    matmul_skinny: Tile
+    """For an input with no more rows than it has. Reading the weight takes all the time, so it is
+    narrow, to keep every multiprocessor reading."""
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,8 @@ def quantize(x: Any, cast: Cast, *, multiplier: Any = None, seed: Any = None) ->
         seed = check_integer("seed", seed, 0, 2**31 - 1)
     for framework, kind in ("torch", "Tensor"), ("jax", "Array"):
         if isinstance(x, getattr(sys.modules.get(framework), kind, ())):
+            if hasattr(x, "quantize_"):  # It is a QuantizedTensor.
+                x = x.dequantize()
             host = importlib.import_module(f"narrowcast.{framework}._host").HOST
             return quantized.quantize(
                 host, x, cast, 1.0 if multiplier is None else multiplier, seed

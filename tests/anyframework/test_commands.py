@@ -176,9 +176,10 @@ def test_bench_times_each_recipe_beside_its_baseline(capsys, monkeypatch, framew
         "linear",
         "mlp",
         "block",
+        "decode",
     )
     results = report_of(capsys, "bench", *choice)["results"]
     pairs = [pair for pair in itertools.pairwise(results) if pair[1]["variant"] == "row"]
-    assert len(pairs) == {"torch": 3, "jax": 2}[framework_name]
+    assert len(pairs) == {"torch": 4, "jax": 2}[framework_name]
     for baseline, result in pairs:
         assert result["speedup"] == pytest.approx(baseline["microseconds"] / result["microseconds"])

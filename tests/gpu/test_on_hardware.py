@@ -76,6 +76,26 @@ def test_a_step_does_not_synchronise(torch, name):
     assert y.isfinite().all()
 
 
+@fp8_recipes
+def test_a_stored_weight_moves_to_the_gpu_and_runs_in_a_graph(torch, name):
+    import narrowcast.torch as te
+    from support import STEADY
+    from torch_support import error, linear, quantized, randn
+
+    with torch.no_grad(), te.quantized_model_init(recipe=STEADY[name], emulate=True):
+        layer = linear(256, 512, device="cpu")
+    values, x = layer.weight.dequantize().detach().cuda(), randn(16, 256)
+    assert torch.equal(layer.cuda().weight.dequantize(), values)
+    with torch.no_grad(), quantized(name):
+        layer(x)
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            y = layer(x)
+    x.copy_(randn(16, 256, seed=1))
+    layer.weight.quantize_(2 * values)
+    graph.replay()
+    assert error(y, 2 * x @ values.T) < 0.06
+
+
 @pytest.mark.parametrize("block", [(0, 0), (128, 1)])
 def test_a_tensor_past_two_to_the_31_elements(torch, block):
     if torch.cuda.mem_get_info()[0] < 20 << 30:

@@ -94,6 +94,8 @@ def test_views_read_what_a_plain_tensor_would(q):
         assert got.stride() == want.stride() or not want.numel()
         assert_equal(got + 0, want)
         assert got.tolist() == want.tolist()
+    with torch.inference_mode():
+        assert f"{q[7, 9]:.3f}" == f"{q.dequantize()[7, 9]:.3f}"
     assert_equal(q.t().codes(), q.codes().T)
     with pytest.raises(ValueError, match="no codes of its own"):
         q[:, 3:].codes()

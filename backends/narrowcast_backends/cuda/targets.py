@@ -17,6 +17,7 @@ _SMALL = Tiles(
     matmul=Tile(128, 64, 8, 3),
     matmul_fast=Tile(128, 64, 8, 3),
     matmul_emulated=Tile(128, 64, 8, 2),
+    matmul_skinny=Tile(64, 64, 4, 4),
 )
 _LARGE = replace(_SMALL, matmul=Tile(128, 128, 8, 3), matmul_fast=Tile(128, 128, 8, 3))
 _HOPPER = replace(_LARGE, matmul_fast=Tile(128, 256, 8, 3))

@@ -142,6 +142,8 @@ def lower(op: Matmul, specs: Specs, target: Target) -> Program:
 
     program = Program(specs)
     m, n, k = op.sizes(specs)
+    if m <= choice.matmul_skinny.rows:
+        tile = choice.matmul_skinny
     *operands, into = program.inputs()
     out = into or program.allocate(Spec((m, n), op.dtype))
     names = "a", "a_scale", "a_tensor_scale", "b", "b_scale", "b_tensor_scale", "bias"

@@ -13,6 +13,7 @@ _CDNA = Tiles(
     matmul=Tile(128, 128, 8, 2),
     matmul_fast=Tile(128, 128, 8, 2),
     matmul_emulated=Tile(128, 64, 8, 1),
+    matmul_skinny=Tile(32, 32, 4, 2),
 )
 _RDNA = replace(
     _CDNA,

@@ -57,7 +57,10 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
     buffers, addresses = list(arrays), [0] * len(arrays)
     for i, x in enumerate(arrays):
         if x is not None:
-            address = x.data_ptr()
+            if not (address := x.data_ptr()):
+                raise TypeError(
+                    f"a {type(x).__name__} has no memory for a kernel; pass a plain one"
+                )
             # A contiguous view can still start off the 16-byte boundary that kernels assume.
             if address % 16 or not x.is_contiguous() or x.is_neg():
                 buffers[i] = x.detach().clone(memory_format=torch.contiguous_format)

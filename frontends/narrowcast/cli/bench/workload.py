@@ -34,16 +34,18 @@ class Sizes(NamedTuple):
     linear: tuple[tuple[int, int, int], ...]
     """Rows, inputs and outputs."""
     block: Block
+    decode: tuple[int, int, int]
 
 
 ON_GPU = Sizes(
     # The last is so small that it measures the host.
     ((16384, 4096, 14336), (16384, 4096, 4096), (4096, 4096, 4096), (128, 128, 128)),
     Block(4, 4096, 4096, 14336, 32, 8),  # Llama-3-8B's.
+    (16, 4096, 14336),
 )
-ON_CPU = Sizes(((1024, 1024, 1024),), Block(2, 256, 512, 1792, 8, 2))
-INTERPRETED = Sizes(((32, 32, 32),), Block(2, 16, 32, 64, 2, 1))
-KINDS = "linear", "mlp", "block", "quantize"
+ON_CPU = Sizes(((1024, 1024, 1024),), Block(2, 256, 512, 1792, 8, 2), (16, 1024, 1024))
+INTERPRETED = Sizes(((32, 32, 32),), Block(2, 16, 32, 64, 2, 1), (16, 32, 32))
+KINDS = "linear", "mlp", "block", "decode", "quantize"
 QUANTIZE_SHAPE = 16384, 14336
 QUANTIZERS = {
     "delayed": Cast("e4m3", scale="delayed"),

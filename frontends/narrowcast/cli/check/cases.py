@@ -21,6 +21,7 @@ from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import STATE, SUMS, Quantize
+from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 from narrowcast_core.plan import Plan, Product, Recipe
 from narrowcast_core.recipes import (
@@ -154,6 +155,10 @@ class Suite:
     def _dequantize(self, cast: Cast, shape: tuple[int, int], dtype: str, odd: bool) -> str | None:
         return self._op(Dequantize(cast, dtype), self._stored(cast, shape, odd))
 
+    def _transpose(self, cast: Cast, shape: tuple[int, int]) -> str | None:
+        op = Transpose(cast, cast.width(shape[1]) - shape[1])
+        return self._op(op, self._stored(cast, shape, True)[:2])
+
     def _matmul(
         self, product: Product, shape: tuple[int, int, int], dtype: str, extra: str
     ) -> str | None:
@@ -223,6 +228,11 @@ class Suite:
                     yield Case(
                         f"dequantize {label}", partial(self._dequantize, op.casts[-1], *operand)
                     )
+        for name, plan in self._plans(RECIPES).items():
+            if name != "delayed" and plan.fprop.rhs.mirrors:
+                for m, k, _ in self._shapes[:2]:
+                    run = partial(self._transpose, plan.fprop.rhs, (m, k))
+                    yield Case(f"transpose {name} {m, k}", run)
 
     def _product_cases(self) -> Iterator[Case]:
         ragged = self._shapes[1]
@@ -234,6 +244,11 @@ class Suite:
                 (dgrad, "float16", "NaN"),
                 (wgrad, "float32", "sum"),
             )
+            few = 16, *self._shapes[0][1:]
+            if few < min(self._shapes):  # So few rows get a tile of their own.
+                yield Case(
+                    f"matmul {name} {few}", partial(self._matmul, fprop, few, "bfloat16", "")
+                )
             for shape, (product, dtype, extra) in itertools.product(self._shapes, variants):
                 run = partial(self._matmul, product, shape, dtype, extra)
                 # One shape is enough for the portable path: XLA is slow to compile FP8 products.

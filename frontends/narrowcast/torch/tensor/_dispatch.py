@@ -4,6 +4,7 @@ Views, copies and moves keep the codes. An operator that writes to one works on 
 are then quantized again. All the others see the dequantized tensor.
 """
 
+import contextlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -147,7 +148,10 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     if handler := _HANDLERS.get(func):
         return handler(*args, **kwargs)
     if (func.is_view or func is aten._unsafe_view.default) and isinstance(args[0], Storage):
-        views = _view(func, args[0], args[1:], kwargs)
+        # A view shares its base's version counter, which an inference tensor cannot.
+        outlives = torch.is_inference_mode_enabled() and not args[0].is_inference()
+        with torch.inference_mode(False) if outlives else contextlib.nullcontext():
+            views = _view(func, args[0], args[1:], kwargs)
         return return_and_correct_aliasing(func, args, kwargs, views)
     if func.overloadpacket in _SHAPE_ONLY and not func._schema.is_mutable:
         x = args[0]

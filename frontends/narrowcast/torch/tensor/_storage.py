@@ -205,6 +205,9 @@ class Storage(Tensor):
             return self._set_codes(recast(moved._whole(), self._layout))
         if isinstance(source, Storage):
             source = source._read(torch.float32)
+        kept = self._initial and self._initial.values is not None and source.shape == self.shape
+        if kept and torch.equal(source.to(self.device, self.dtype), self._read(self.dtype)):
+            return None  # DDP writes every parameter's own values back, before an optimizer starts.
         kind = source.dtype if dtype_name(source.dtype) in FLOAT_MAX else torch.float32
         return self._write_whole(source.to(self.device, kind).expand(self.shape))
 

@@ -154,6 +154,9 @@ class QuantizedTensor(Storage):
     def tolist(self) -> Any:
         return self._read(self.dtype).tolist()
 
+    def __format__(self, spec: str) -> str:
+        return format(self._read(self.dtype), spec) if self.dim() == 0 else super().__format__(spec)  # type: ignore[no-any-return, no-untyped-call]
+
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
 
