@@ -117,7 +117,8 @@ def recast(q: Quantized, layout: Layout) -> Quantized:
 
     The result may share arrays with `q`.
     """
-    host, values, stored = q._host, None, []
+    host, values = q._host, None
+    stored: list[Array] = []
     for cast, turned in (layout.first, layout.transposed), (layout.second, not layout.transposed):
         copy = copy_of(q, cast, turned) if cast else ABSENT
         if cast and copy is None:

@@ -35,7 +35,7 @@ def quantize(x: Any, cast: Cast, *, multiplier: Any = None, seed: Any = None) ->
         seed = check_integer("seed", seed, 0, 2**31 - 1)
     for framework, kind in ("torch", "Tensor"), ("jax", "Array"):
         if isinstance(x, getattr(sys.modules.get(framework), kind, ())):
-            if hasattr(x, "quantize_"):  # It is a QuantizedTensor.
+            if hasattr(x, "quantize_") and hasattr(x, "dequantize"):  # It is a QuantizedTensor.
                 x = x.dequantize()
             host = importlib.import_module(f"narrowcast.{framework}._host").HOST
             return quantized.quantize(

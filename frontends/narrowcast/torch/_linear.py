@@ -224,7 +224,8 @@ def _hold(operands: Arrays) -> tuple[Arrays, tuple[Held | None, ...], Arrays]:
 
     A view with no codes that a product could read is dequantized.
     """
-    given, held, codes = list(operands), [], []
+    given, held = list(operands), []
+    codes: list[Array] = []
     for i in HOLDABLE:
         found = None
         if isinstance(given[i], QuantizedTensor):

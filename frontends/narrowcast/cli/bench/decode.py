@@ -20,7 +20,7 @@ def _graphed(step: Callable[[], Any]) -> Callable[[], Any]:
     step()  # Kernels are compiled and loaded, and cuBLASLt makes its handle.
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
-    return lambda: (graph.replay(), step)  # The step keeps the weights alive.
+    return lambda _holds_the_weights=step: graph.replay()  # type: ignore[misc]
 
 
 def workload(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from narrowcast.torch._host import dtype_name
+from narrowcast.torch._host import dtype_name, resolve_device
 from narrowcast.torch.attention import _inputs, _kernels
 from narrowcast.torch.attention._sequences import Packing
 from narrowcast.torch.attention.inference import LAYOUTS, InferenceParams
@@ -88,7 +88,7 @@ class DotProductAttention(Leaf):
         self.return_max_logit, self.name = bool(return_max_logit), name
         self.softmax_offset: torch.nn.Parameter | None = None
         if softmax_type == "learnable":
-            dtype, where = _arguments.resolve_dtype(params_dtype), _arguments.resolve_device(device)
+            dtype, where = _arguments.resolve_dtype(params_dtype), resolve_device(device)
             zeros = torch.zeros(heads.queries, dtype=dtype, device=where)
             self.softmax_offset = torch.nn.Parameter(zeros)
 

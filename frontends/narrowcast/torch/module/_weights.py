@@ -1,7 +1,7 @@
 """Keeps a module's quantized weights quantized when it is moved or cast."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -42,7 +42,9 @@ class QuantizedWeights(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         own = self._parameters
-        held = {name: weight for name, weight in own.items() if isinstance(weight, QuantizedTensor)}
+        held: dict[str, Any] = {
+            name: weight for name, weight in own.items() if isinstance(weight, QuantizedTensor)
+        }
         with torch.no_grad():
             for weight in held.values():
                 move(weight, fn)

@@ -33,7 +33,7 @@ def _layout(pair: str, rowwise: bool, columnwise: bool, fnuz: bool) -> Layout:
     return layout.adapted(True) if fnuz else layout
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _quantize(
     x: Tensor, how: tuple[str, bool, bool], multiplier: Tensor | None, dtype: torch.dtype | None
 ) -> Tensor:

@@ -155,7 +155,7 @@ class QuantizedTensor(Storage):
         return self._read(self.dtype).tolist()
 
     def __format__(self, spec: str) -> str:
-        return format(self._read(self.dtype), spec) if self.dim() == 0 else super().__format__(spec)  # type: ignore[no-any-return, no-untyped-call]
+        return format(self._read(self.dtype), spec) if self.dim() == 0 else super().__format__(spec)  # type: ignore[no-untyped-call]
 
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
@@ -179,7 +179,7 @@ class QuantizedTensor(Storage):
         self._window = value._window
         self._initial = value._initial or (self._initial and Initial())
 
-    data = property(Tensor.data.__get__, _set_data)  # type: ignore[assignment, attr-defined]
+    data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined]
 
     def _kept_initial(self) -> Initial:
         if self._initial is None:
@@ -209,18 +209,19 @@ class QuantizedTensor(Storage):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError("only a tensor that has no grad_fn can be deep-copied; detach it")
-        made = self._with(copy.deepcopy(self._arrays(), memo)).requires_grad_(self.requires_grad)
+        made = self._with(copy.deepcopy(self._arrays(), memo))
+        made.requires_grad = self.requires_grad
         memo[id(self)] = made
         made._initial, made.grad = copy.deepcopy((self._initial, self.grad), memo)
         vars(made).update(copy.deepcopy(self._attributes(), memo))
-        return made  # type: ignore[return-value]
+        return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         from narrowcast.torch.tensor import _pickling
 
         return _pickling.reduce(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Its values, as a plain tensor prints them."""
         name, layout = type(self).__name__, self._layout
         shown = f"size={tuple(self.shape)}, dtype={self.dtype}, device={self.device}"
