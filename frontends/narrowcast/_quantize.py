@@ -38,7 +38,8 @@ def quantize(x: Any, cast: Cast, *, multiplier: Any = None, seed: Any = None) ->
             if hasattr(x, "quantize_") and hasattr(x, "dequantize"):  # It is a QuantizedTensor.
                 x = x.dequantize()
             host = importlib.import_module(f"narrowcast.{framework}._host").HOST
-            return quantized.quantize(
-                host, x, cast, 1.0 if multiplier is None else multiplier, seed
-            )
+            q = quantized.quantize(host, x, cast, 1.0 if multiplier is None else multiplier, seed)
+            if framework == "jax":  # Its own class is a pytree.
+                q = importlib.import_module("narrowcast.jax._quantized").Quantized._of(q)
+            return q
     raise TypeError(f"x must be a torch tensor or a JAX array; got {type(x).__name__}")

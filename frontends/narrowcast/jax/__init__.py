@@ -2,7 +2,7 @@
 
 from narrowcast._extras import require
 
-require("jax", "jax", "flax")
+require("jax", "jax", "flax", "optax")
 
 from narrowcast.jax import (
     activation,
@@ -18,8 +18,12 @@ from narrowcast.jax import (
     sharding,
 )
 from narrowcast.jax._autocast import autocast, fp8_autocast
+from narrowcast.jax._grad import grad, value_and_grad
+from narrowcast.jax._optimizer import with_master_weights
+from narrowcast.jax._restore import restore
 from narrowcast.jax._state import COLLECTION as NVTE_FP8_COLLECTION_NAME
 from narrowcast.jax._state import next_state, shared, update_collections
+from narrowcast.jax._weights import leaf_shardings, quantize_kernel
 from narrowcast.jax.sharding import MeshResource
 
 __all__ = [
@@ -31,14 +35,20 @@ __all__ = [
     "dense",
     "flax",
     "fp8_autocast",
+    "grad",
     "layernorm",
     "layernorm_dense",
     "layernorm_mlp",
+    "leaf_shardings",
     "next_state",
     "nnx",
     "quantize",
+    "quantize_kernel",
+    "restore",
     "rope",
     "sharding",
     "shared",
     "update_collections",
+    "value_and_grad",
+    "with_master_weights",
 ]

@@ -15,7 +15,6 @@ from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.capabilities import Capabilities, canonical_arch
 from narrowcast_core.host import Array, Arrays, Spec, Specs
 from narrowcast_core.ops.op import Op
-from narrowcast_core.quantized import Quantized
 
 _LAST_AXES = ((1,), (1,)), ((), ())
 
@@ -196,5 +195,3 @@ class JaxHost(_Arithmetic):
 
 
 HOST = JaxHost()
-
-jax.tree_util.register_dataclass(Quantized, ["_stored"], ["_layout", "_spec", "_host", "_split"])

@@ -1,7 +1,6 @@
 """The core's quantized layers, wired to JAX's autodiff."""
 
 import functools
-import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from narrowcast.jax import _partition, _state
+from narrowcast.jax import _arrange, _partition, _state
 from narrowcast.jax._host import JaxHost, device_of
+from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays
-from narrowcast_core.layers.fused import W2, WEIGHTS, Form, Fused, W, X
+from narrowcast_core.layers.fused import HOLDABLE, W2, WEIGHTS, Form, Fused, W, X
+from narrowcast_core.layers.operands import Held
 from narrowcast_core.numerics.delayed import TENSORS
 from narrowcast_core.plan import Plan, Setting
 
@@ -26,8 +27,10 @@ from narrowcast_core.plan import Plan, Setting
 class _Site(NamedTuple):
     """What a call fixes. Backward is traced later, perhaps outside `autocast`."""
 
-    plan: Plan
+    plan: Plan | None
     form: Form
+    dtype: str
+    features: tuple[int, ...]
     dispatcher: Dispatcher
     device: Device
 
@@ -42,7 +45,6 @@ class _Static:
     """Facts of the forward pass that ride along with its residuals."""
 
     layer: Fused
-    features: tuple[int, ...]
     state_dtypes: tuple[tuple[tuple[str, Any], ...], ...]
 
 
@@ -71,26 +73,30 @@ def _refuse(*_: Any) -> NoReturn:
     )
 
 
-def _forward(site: _Site, layer: Fused, operands: Arrays, states: Any, seed: Array) -> Arrays:
+def _forward(
+    site: _Site, layer: Fused, operands: Arrays, states: Any, seed: Array, codes: Arrays
+) -> Arrays:
     """`states` has one for each product, or is empty."""
-    begun = [_state.begin(site.plan.history, layer.delayed_maxima(), state) for state in states]
+    rule = site.plan and site.plan.history
+    begun = [_state.begin(rule, layer.delayed_maxima(), state) for state in states]
     recorded = jnp.concatenate([rows for _, rows in begun]) if begun else None
-    y, saved, recorded = layer.forward(site.host, operands, recorded, _key(seed))
+    y, saved, recorded = layer.forward(site.host, operands, recorded, _key(seed), codes)
     return y, saved, [updated for updated, _ in begun], recorded
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _layer(site: _Site, operands: Arrays, states: Any, seed: Array) -> Array:
-    layer = Fused(site.plan, operands[X].dtype.name, site.form)
-    return _forward(site, layer, operands, states, seed)[0]
+def _layer(site: _Site, operands: Arrays, states: Any, seed: Array, codes: Arrays) -> Array:
+    """An operand that is held as `codes` is its handle here, or None."""
+    layer = Fused(site.plan, site.dtype, site.form)
+    return _forward(site, layer, operands, states, seed, codes)[0]
 
 
 def _layer_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
-    operands, states, seed = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    operands, states, seed, codes = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     wanted = tuple(
         p.value.dtype.name if p is not None and p.perturbed else None for p in primals[0]
     )
-    layer = Fused(site.plan, operands[X].dtype.name, site.form, wanted)
+    layer = Fused(site.plan, site.dtype, site.form, wanted)
     for weight, state in zip(WEIGHTS, primals[1], strict=False):
         if wanted[weight] and not any(p.perturbed for p in state.values()):
             warnings.warn(
@@ -99,10 +105,9 @@ def _layer_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
                 "next state",
                 stacklevel=2,
             )
-    y, saved, updated, recorded = _forward(site, layer, _once(*operands), states, seed)
+    y, saved, updated, recorded = _forward(site, layer, _once(*operands), states, seed, codes)
     static = _Static(
         layer,
-        tuple(operands[weight].shape[0] for weight in WEIGHTS if operands[weight] is not None),
         tuple(tuple((name, part.dtype) for name, part in state.items()) for state in states),
     )
     return y, (static, saved, updated, recorded, seed)
@@ -111,38 +116,53 @@ def _layer_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
 def _layer_backward(site: _Site, residuals: Arrays, g: Array) -> Arrays:
     static, saved, updated, recorded, seed = residuals
     if isinstance(g, SymbolicZero):
-        return None, None, None
+        return None, None, None, None
     (g,) = _once(jnp.asarray(g))
     gradients, recorded = static.layer.backward(
-        site.host, g, saved, static.features, recorded, _key(seed)
+        site.host, g, saved, site.features, recorded, _key(seed)
     )
     states = tuple(
         _state.finish(state, recorded[TENSORS * i : TENSORS * (i + 1)], dict(dtypes))
         for i, (state, dtypes) in enumerate(zip(updated, static.state_dtypes, strict=True))
     )
-    return gradients, states, None
+    return gradients, states, None, None
 
 
 _layer.defvjp(_layer_forward, _layer_backward, symbolic_zeros=True)
 
 
-def _fused(setting: Setting, form: Form, operands: Arrays, states: Any, rng: Array) -> Array:
-    """Of matrices, with weights `[in, out]`. `states` have been through `shared`."""
-    dispatcher, device = dispatch.current(), device_of(*operands)
-    plan = dispatcher.capabilities(device).admit(setting)
+def _held(operand: Any, features: int) -> Held | None:
+    if not is_quantized(operand):
+        return None
+    return Held(operand._layout.first, operand._layout.second, operand.shape[features])
+
+
+def _fused(setting: Setting | None, form: Form, operands: Arrays, states: Any, rng: Array) -> Array:
+    """Of matrices from `_arrange`; weights are `[in, out]`. `states` have been through `shared`."""
+    x, dispatcher = operands[X], dispatch.current()
+    device = device_of(*jax.tree.leaves(operands))
+    plan = setting and dispatcher.capabilities(device).admit(setting)
     seed = None
-    if plan.stochastic and rng is None:
-        seed = _seed_from(lax.stop_gradient(operands[X]))
-    elif plan.stochastic:
+    if plan and plan.stochastic and rng is None:
+        seed = _seed_from(lax.stop_gradient(x._stored[0] if is_quantized(x) else x))
+    elif plan and plan.stochastic:
         seed = jax.random.bits(rng, (2,), jnp.uint32).view(jnp.int32)
     # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
-    varying = _partition.varying_axes(*operands, seed)
-    operands = tuple(_partition.vary(operand, varying) for operand in operands)
-    site = _Site(plan, form._replace(input_major=True), dispatcher, device)
-    return _layer(site, operands, tuple(state for state in states if state is not None), seed)
+    varying = _partition.varying_axes(*jax.tree.leaves(operands), seed)
+    operands = jax.tree.map(lambda leaf: _partition.vary(leaf, varying), operands)
+    held = tuple(_held(operands[i], features=int(i == X)) for i in HOLDABLE)
+    features = tuple(operands[i].shape[0] for i in WEIGHTS if operands[i] is not None)
+    form = form._replace(input_major=True, held=held)
+    return _layer(
+        _Site(plan, form, x.dtype.name, features, dispatcher, device),
+        tuple(each._handle if is_quantized(each) else each for each in operands),
+        tuple(state for state in states if state is not None),
+        seed,
+        tuple(leaf for each in filter(is_quantized, operands) for leaf in each._stored),
+    )
 
 
-def linear(setting: Setting, x: Array, w: Array, bias: Array, state: Any, rng: Array) -> Array:
+def linear(setting: Setting | None, x: Any, w: Any, bias: Array, state: Any, rng: Array) -> Array:
     """`x[rows, in] @ w[in, out] + bias`. `state` has been through `shared`; `rng` may be None."""
     return _fused(setting, Form(), (x, w, bias, None, None, None, None), (state,), rng)
 
@@ -153,12 +173,20 @@ def over_last_axis(form: Form, operands: Arrays, sets: Sequence[Any], rng: Array
     shape = *x.shape[:-1], *last.shape[1:]
 
     def flattened(operands: Arrays, states: Any, rng: Array) -> Array:
-        x, w, bias, *rest = operands
-        x = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-        w = w.reshape(w.shape[0], math.prod(w.shape[1:]))
+        x, w, bias, w2, *rest = operands
+        x = dequantized(x) if form.norm else x
+        x = _arrange.matrix(x, range(x.ndim - 1), [x.ndim - 1], transposed=False)
+        w, w2 = (
+            None if each is None else _arrange.matrix(each, [0], range(1, each.ndim), True)
+            for each in (w, w2)
+        )
         bias = None if bias is None else bias.reshape(w.shape[1])
-        return _fused(sets[0]._setting, form, (x, w, bias, *rest), states, rng).reshape(shape)
+        apart = form.residual and is_quantized(x)
+        chain = form._replace(residual=False) if apart else form
+        y = _fused(sets[0]._setting, chain, (x, w, bias, w2, *rest), states, rng)
+        return (y + x.dequantize() if apart else y).reshape(shape)
 
     states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
-    out = _partition.product_spec(x, range(x.ndim - 1), last, range(1, last.ndim))
+    kept = range(x.ndim - 1), range(1, last.ndim)
+    out = _partition.product_spec(explicit_spec(x), kept[0], explicit_spec(last), kept[1])
     return _partition.automatically(flattened, (operands, states, rng), out)

@@ -1,20 +1,46 @@
 """Checks of the functional layers' arguments."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
+import jax
 import jax.numpy as jnp
+from flax.linen import with_logical_constraint
 
+from narrowcast.jax._quantized import Quantized, dequantized, is_quantized
 from narrowcast.jax.quantize import QuantizerSet
 from narrowcast_core.host import Array, Arrays, check_float
 from narrowcast_core.numerics.norms import Norm
 
 
-def as_floats(**operands: Array) -> Arrays:
-    arrays = {name: None if x is None else jnp.asarray(x) for name, x in operands.items()}
+def as_operand(x: Any, dtype: Any = None) -> Any:
+    """An array, unless it is quantized."""
+    if not is_quantized(x):
+        return jnp.asarray(x, dtype)
+    return Quantized._of(x if dtype is None else x.astype(dtype))
+
+
+def as_operands(**operands: Any) -> Arrays:
+    """For what a product reads, which may be quantized."""
+    arrays = {name: None if x is None else as_operand(x) for name, x in operands.items()}
     for name, x in arrays.items():
         if x is not None:
             check_float(name, x.dtype.name)
     return tuple(arrays.values())
+
+
+def as_floats(**operands: Any) -> Arrays:
+    return tuple(map(dequantized, as_operands(**operands)))
+
+
+def constrained(x: Any, axes: Sequence[str | None] | None) -> Any:
+    """`x`, under the sharding constraint of these logical names, if there are any."""
+    if not axes:
+        return x
+    if is_quantized(x):
+        return jax.tree.map(with_logical_constraint, x, x._leaf_specs(axes))
+    return with_logical_constraint(x, tuple(axes))
 
 
 def check_set(quantizer_set: object) -> None:

@@ -178,10 +178,12 @@ def explicit_spec(x: Array) -> tuple[Any, ...]:
     return *spec, *[None] * (x.ndim - len(spec))
 
 
-def product_spec(x: Array, x_kept: Iterable[int], w: Array, w_kept: Iterable[int]) -> Any:
-    """How a product is split over Explicit axes: as its operands are, with `x` choosing first."""
-    out = [explicit_spec(x)[axis] for axis in x_kept]
-    out += [None if (entry := explicit_spec(w)[axis]) in out else entry for axis in w_kept]
+def product_spec(
+    x: Sequence[Any], x_kept: Iterable[int], w: Sequence[Any], w_kept: Iterable[int]
+) -> Any:
+    """How a product is split over Explicit axes, from its operands' specs. `x` chooses first."""
+    out = [x[axis] for axis in x_kept]
+    out += [None if w[axis] in out else w[axis] for axis in w_kept]
     return PartitionSpec(*out)
 
 

@@ -7,6 +7,9 @@ maximum. Autodiff adds gradients, so the state is first given a dtype whose addi
 Where that cannot be arranged, the uses are summed, and `uses` counts them. Dividing by it restores
 all but this step's amax, which is left as the sum: too large, so safe from overflow. It also undoes
 a loss scaler's division of every gradient.
+
+`fitted_to` holds the format maximum that each scale was made for, or 0, so that the state means the
+same under another format.
 """
 
 import functools
@@ -37,7 +40,7 @@ State = Mapping[str, Array]
 
 
 def initial(length: int) -> dict[str, Array]:
-    state = {"uses": jnp.ones(1, jnp.float32)}
+    state = {"uses": jnp.ones(1, jnp.float32), "fitted_to": jnp.zeros(len(TENSORS), jnp.float32)}
     for tensor in TENSORS:
         state[f"{tensor}_scale"] = jnp.ones(1, jnp.float32)
         state[f"{tensor}_amax_history"] = jnp.zeros(length, jnp.float32)
@@ -46,7 +49,7 @@ def initial(length: int) -> dict[str, Array]:
 
 def variable_names(suffix: str) -> dict[str, str]:
     """What a module calls each part of one product's state. An MLP's suffixes are _0 and _1."""
-    return {"uses": f"uses{suffix}"} | {
+    return {part: f"{part}{suffix}" for part in ("uses", "fitted_to")} | {
         f"{tensor}_{part}": f"{tensor}{suffix}_{part}"
         for tensor in TENSORS
         for part in ("scale", "amax_history")
@@ -89,6 +92,12 @@ def _by_maximum(x: Array) -> Array:
     return result
 
 
+def is_named(name: str, has_sibling: Callable[[str], bool]) -> bool:
+    """Whether a variable in a checkpoint is delayed state. It may lack some of its siblings."""
+    products = (names for names in _PRODUCTS if name in names.values())
+    return any(has_sibling(names["grad_amax_history"]) for names in products)
+
+
 def _is_layer(node: Any) -> bool:
     return isinstance(node, Mapping) and any(set(n.values()) <= set(node) for n in _PRODUCTS)
 
@@ -113,6 +122,17 @@ def shared(variables: Any) -> Any:
         return jax.tree.map(_by_maximum, node) if _is_state(node) else node
 
     return jax.tree.map(mark, variables, is_leaf=_is_state)
+
+
+def is_part(tree: Any) -> Any:
+    """For each leaf, whether it is a part of delayed state."""
+
+    def mark(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return jax.tree.map_with_path(lambda path, _: path[0].key in _NAMES, node)
+        return jax.tree.map(lambda _: _is_state(node), node)
+
+    return jax.tree.map(mark, tree, is_leaf=_is_state)
 
 
 def next_state(gradient: Any, state: Any) -> Any:
@@ -145,8 +165,8 @@ def begin(rule: delayed.History, maxima: tuple[float, ...], state: State) -> tup
     """Makes the update that the last step left pending. Also gives the core's view of the state."""
     values = {name: lax.convert_element_type(x, jnp.float32) for name, x in state.items()}
     uses = jnp.where(values["uses"] > 0, values["uses"], 1)
-    updated, rows = {"uses": jnp.ones_like(uses)}, []
-    for tensor, top in zip(TENSORS, maxima, strict=True):
+    updated, rows, fitted = {"uses": jnp.ones_like(uses)}, [], []
+    for slot, (tensor, top) in enumerate(zip(TENSORS, maxima, strict=True)):
         s, h = values[f"{tensor}_scale"] / uses, values[f"{tensor}_amax_history"]
         if len(h) < rule.length:
             raise ValueError(
@@ -155,11 +175,15 @@ def begin(rule: delayed.History, maxima: tuple[float, ...], state: State) -> tup
             )
         s = jnp.where(s > 0, s, 1)[None]
         h = jnp.concatenate([h[:1] / jnp.minimum(uses, 1), h[1:] / uses])[None]
+        was = jnp.round(values["fitted_to"][slot] / uses)
         if top:
+            s = delayed.current_multiplier(HOST, jnp.concatenate([s, was[None]], 1), top)
+            was = jnp.where((was > 0) | (h[0, :1] > 0), top, was)
             s, h = delayed.advance(HOST, rule, top, s, h)
         updated |= {f"{tensor}_scale": s[0], f"{tensor}_amax_history": h[0]}
         rows.append(HOST.pad(s, 1, delayed.PAST))
-    return updated, jnp.concatenate(rows)
+        fitted.append(was)
+    return updated | {"fitted_to": jnp.concatenate(fitted)}, jnp.concatenate(rows)
 
 
 @jax.custom_batching.custom_vmap

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from flax.linen import with_logical_constraint
-
-from narrowcast.jax import _linear, _partition, _state
-from narrowcast.jax._operands import as_floats, check_bias, check_set
+from narrowcast.jax import _arrange, _linear, _partition, _state
+from narrowcast.jax._operands import as_floats, as_operands, check_bias, check_set, constrained
+from narrowcast.jax._quantized import explicit_spec, is_quantized
 from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
 from narrowcast_core.host import Array
 
@@ -36,7 +35,8 @@ def dense(
 ) -> Array:
     """`tensordot(x, kernel, contracting_dims) + bias`, in the dtype of `x`.
 
-    It ignores `autocast`, and quantizes only as `quantizer_set` says.
+    It ignores `autocast`, and quantizes only as `quantizer_set` says. Either operand may be
+    quantized already, and its codes are then used as they are.
 
     Args:
         input_axes, kernel_axes: logical axis names, applied as sharding constraints.
@@ -44,7 +44,7 @@ def dense(
         sr_rng: a random key for stochastic rounding. Without one, the seed is a hash of `x`.
     """
     check_set(quantizer_set)
-    x, kernel, bias = as_floats(x=x, kernel=kernel, bias=bias)
+    (x, kernel), (bias,) = as_operands(x=x, kernel=kernel), as_floats(bias=bias)
     x_kept, x_summed = _order("x", x, contracting_dims[0])
     w_kept, w_summed = _order("kernel", kernel, contracting_dims[1])
     summed = [x.shape[axis] for axis in x_summed]
@@ -54,24 +54,20 @@ def dense(
             f"contracting_dims={contracting_dims}"
         )
     batch, features = [x.shape[axis] for axis in x_kept], [kernel.shape[axis] for axis in w_kept]
-    m, k, n = map(math.prod, (batch, summed, features))
     check_bias(bias, tuple(features))
-    x = with_logical_constraint(x, input_axes) if input_axes else x
-    kernel = with_logical_constraint(kernel, kernel_axes) if kernel_axes else kernel
+    x, kernel = constrained(x, input_axes), constrained(kernel, kernel_axes)
 
     def product(x: Array, w: Array, bias: Array, state: Any, rng: Array) -> Array:
-        x, w = (
-            x.transpose(x_kept + x_summed).reshape(m, k),
-            w.transpose(w_summed + w_kept).reshape(k, n),
-        )
-        bias = None if bias is None else bias.reshape(n)
-        if quantizer_set._setting:
+        x = _arrange.matrix(x, x_kept, x_summed, transposed=False)
+        w = _arrange.matrix(w, w_summed, w_kept, transposed=True)
+        bias = None if bias is None else bias.reshape(math.prod(features))
+        if quantizer_set._setting or is_quantized(x) or is_quantized(w):
             y = _linear.linear(quantizer_set._setting, x, w, bias, state, rng)
         else:
             y = x @ w.astype(x.dtype)
             y = y if bias is None else y + bias.astype(x.dtype)[None]
         return y.reshape(batch + features)
 
-    out = _partition.product_spec(x, x_kept, kernel, w_kept)
+    out = _partition.product_spec(explicit_spec(x), x_kept, explicit_spec(kernel), w_kept)
     arguments = x, kernel, bias, _state.shared(quantizer_set._state), sr_rng
     return _partition.automatically(product, arguments, out)

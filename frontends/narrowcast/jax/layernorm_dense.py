@@ -3,7 +3,7 @@
 from typing import Any
 
 from narrowcast.jax import _linear
-from narrowcast.jax._operands import as_floats, check_kernel, check_norm, check_set
+from narrowcast.jax._operands import as_floats, as_operands, check_kernel, check_norm, check_set
 from narrowcast.jax.dense import dense
 from narrowcast.jax.layernorm import layernorm
 from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
@@ -33,12 +33,14 @@ def layernorm_dense(
     `return_layernorm_output` asks for `(result, that output)`.
     """
     check_set(quantizer_set)
-    x, kernel, bias, gamma, beta = as_floats(x=x, kernel=kernel, bias=bias, gamma=gamma, beta=beta)
+    x, kernel = as_operands(x=x, kernel=kernel)
+    bias, gamma, beta = as_floats(bias=bias, gamma=gamma, beta=beta)
     check_kernel(x, kernel, bias)
     if quantizer_set._setting and not return_layernorm_output:
         form = Form(check_norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon))
         operands = x, kernel, bias, None, None, gamma, beta
         return _linear.over_last_axis(form, operands, (quantizer_set,), sr_rng)
     normed = layernorm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
-    y = dense(normed, kernel, bias, ((-1,), (0,)), quantizer_set=quantizer_set, sr_rng=sr_rng)
+    x = x if norm_type is None else normed
+    y = dense(x, kernel, bias, ((-1,), (0,)), quantizer_set=quantizer_set, sr_rng=sr_rng)
     return (y, normed) if return_layernorm_output else y

@@ -6,7 +6,15 @@ from typing import Any
 import jax
 
 from narrowcast.jax import _linear
-from narrowcast.jax._operands import as_floats, check_bias, check_kernel, check_norm, check_set
+from narrowcast.jax._operands import (
+    as_floats,
+    as_operands,
+    check_bias,
+    check_kernel,
+    check_norm,
+    check_set,
+)
+from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.activation import activation
 from narrowcast.jax.layernorm import layernorm
 from narrowcast.jax.layernorm_dense import layernorm_dense
@@ -55,10 +63,8 @@ def layernorm_mlp(
     function = activations.from_branches(activation_type, activation_params)
     (w, w2), sets = _pair("kernels", kernels), _pair("quantizer_sets", quantizer_sets)
     bias, bias2 = (None, None) if biases is None else _pair("biases", biases)
-    operands = as_floats(
-        x=x, kernel=w, bias=bias, kernel_2=w2, bias_2=bias2, gamma=gamma, beta=beta
-    )
-    x, w, bias, w2, bias2, gamma, beta = operands
+    x, w, w2 = as_operands(x=x, kernel=w, kernel_2=w2)
+    bias, bias2, gamma, beta = as_floats(bias=bias, bias_2=bias2, gamma=gamma, beta=beta)
     for quantizer_set in sets:
         check_set(quantizer_set)
     if w2.ndim != 2 or w.shape[1:] != (function.branches, w2.shape[0]):
@@ -74,18 +80,17 @@ def layernorm_mlp(
     fused = sets[0]._setting is not None and sets[0]._setting == sets[1]._setting
     if fused and not return_layernorm_output:
         form = Form(check_norm(x, gamma, beta, *norm), function, bool(add_residual))
-        return _linear.over_last_axis(form, operands, sets, sr_rng)
+        return _linear.over_last_axis(form, (x, w, bias, w2, bias2, gamma, beta), sets, sr_rng)
 
     normed = layernorm(x, gamma, beta, *norm)
+    start = x if norm_type is None else normed
     if fused:
-        operands = normed, w, bias, w2, bias2, None, None
+        operands = start, w, bias, w2, bias2, None, None
         y = _linear.over_last_axis(Form(None, function), operands, sets, sr_rng)
     else:
         rngs = (None, None) if sr_rng is None else jax.random.split(sr_rng)
-        h = layernorm_dense(
-            normed, w, None, None, bias, None, quantizer_set=sets[0], sr_rng=rngs[0]
-        )
+        h = layernorm_dense(start, w, None, None, bias, None, quantizer_set=sets[0], sr_rng=rngs[0])
         a = activation(h, activation_type, activation_params)
         y = layernorm_dense(a, w2, None, None, bias2, None, quantizer_set=sets[1], sr_rng=rngs[1])
-    y = x + y if add_residual else y
+    y = dequantized(x) + y if add_residual else y
     return (y, normed) if return_layernorm_output else y

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from narrowcast.jax import _state
 from narrowcast.jax._autocast import active
+from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.quantize import QuantizerSet
 from narrowcast_core.checks import check_integer
 from narrowcast_core.host import Array
@@ -66,8 +67,15 @@ class Layer:
         """Each parameter's value, and each child's module."""
 
     @abc.abstractmethod
-    def _input(self, x: Array) -> Array:
-        """`x`, in the dtype of the computation."""
+    def _operand(self, x: Any) -> Any:
+        """`x`, in the dtype of the computation. If it is quantized it stays so."""
+
+    def _input(self, x: Any) -> Array:
+        return dequantized(self._operand(x))
+
+    def _kernels(self) -> dict[str, int]:
+        """The parameters that products read, and how many leading axes of each they sum."""
+        return {}
 
     @abc.abstractmethod
     def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:

@@ -89,8 +89,11 @@ class DenseGeneral(Layer):
     def _parts(self, *widths: int) -> Parts:
         return linear_parts(self, widths)
 
+    def _kernels(self) -> dict[str, int]:
+        return {"kernel": len(as_tuple(self.axis))}
+
     def __call__(self, inputs: Array) -> Array:
-        x, axes = self._input(inputs), as_tuple(self.axis)
+        x, axes = self._operand(inputs), as_tuple(self.axis)
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
             raise ValueError(f"axis={self.axis} is out of range for an input of shape {x.shape}")
         axes = tuple(axis % x.ndim for axis in axes)

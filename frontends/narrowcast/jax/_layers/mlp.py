@@ -24,6 +24,7 @@ from narrowcast.jax._layers.base import (
 from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT, refuse_low_rank
 from narrowcast.jax._layers.dropout import dropout
 from narrowcast.jax._layers.norm import Normed, check_norm_type, with_norm
+from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.activation import activation
 from narrowcast.jax.dense import dense
 from narrowcast.jax.layernorm_dense import layernorm_dense
@@ -143,6 +144,9 @@ class LayerNormMLP(Normed, _IntermediateDim):
             parts["wo_bias"] = Parameter((width,), self.bias_init, self.bias_axes_2)
         return parts
 
+    def _kernels(self) -> dict[str, int]:
+        return {"wi_kernel": 1, "wo_kernel": 1}
+
     def _activate(self, x: Array) -> Array:
         if self._fusible():
             return activation(x, self._branches(), self.activation_params)
@@ -183,4 +187,6 @@ class LayerNormMLP(Normed, _IntermediateDim):
         y = dense(
             y, kernels[1], biases[1], ((-1,), (0,)), quantizer_set=sets[1], sr_rng=self._sr_rng()
         )
-        return checkpoint_name(x + y if add_residual else y, self.ffn2_ckpt_name), normed
+        return checkpoint_name(
+            dequantized(x) + y if add_residual else y, self.ffn2_ckpt_name
+        ), normed

@@ -23,6 +23,7 @@ from narrowcast.jax._layers.base import (
 from narrowcast.jax._layers.cache import Cache, opening
 from narrowcast.jax._layers.dense import DenseGeneral, refuse_low_rank
 from narrowcast.jax._layers.norm import LayerNormDenseGeneral
+from narrowcast.jax._quantized import dequantized
 from narrowcast_core.attention.call import check_mask_type, check_window
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import Array, Arrays
@@ -248,11 +249,12 @@ class MultiHeadAttention(Layer):
             )
 
         def arranged(x: Array) -> Array:
-            return x.swapaxes(0, 1) if self.transpose_batch_sequence and x is not None else x
+            turned = self.transpose_batch_sequence and x is not None
+            return dequantized(x).swapaxes(0, 1) if turned else x
 
-        x = arranged(self._input(inputs_q))
+        x = arranged(self._operand(inputs_q))
         own_memory = inputs_kv is None or inputs_kv is inputs_q
-        memory = None if own_memory else arranged(self._input(inputs_kv).astype(x.dtype))
+        memory = None if own_memory else arranged(self._operand(inputs_kv).astype(x.dtype))
         own, heads = self._children(x, memory), self._heads()
         cache = self._load_cache() if decode else None
         if cache is not None:

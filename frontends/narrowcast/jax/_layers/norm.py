@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
-from flax.linen import with_logical_constraint
 from jax.nn import initializers
 
 from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts, as_tuple
 from narrowcast.jax._layers.dense import check_linear, linear_parts
+from narrowcast.jax._operands import constrained
 from narrowcast.jax.layernorm import layernorm
 from narrowcast.jax.layernorm_dense import layernorm_dense
 from narrowcast_core.checks import UnsupportedError, check_choice
@@ -94,7 +94,7 @@ class Normed(Layer):
         self, inputs: Array, axis: int | Sequence[int], input_axes: Axes | None
     ) -> tuple[Array, dict[str, Any], dict[str, Any]]:
         """The input, the parameters, and the norm's arguments for a fused function."""
-        x = self._input(inputs)
+        x = self._operand(inputs)
         if as_tuple(axis) not in ((-1,), (x.ndim - 1,)):
             raise UnsupportedError(
                 f"{type(self).__name__} works on the last axis only; got axis={axis!r}"
@@ -104,7 +104,7 @@ class Normed(Layer):
         if self.enable_layernorm:
             norm["norm_type"], norm["epsilon"] = self.layernorm_type, self.epsilon
             norm["zero_centered_gamma"] = self.zero_centered_gamma
-        return with_logical_constraint(x, input_axes) if input_axes else x, own, norm
+        return constrained(x, input_axes), own, norm
 
 
 def with_norm(result: Any, returned: bool) -> tuple[Array, Array]:
@@ -157,6 +157,9 @@ class LayerNormDenseGeneral(Normed, _Features):
 
     def _parts(self, width: int) -> Parts:
         return self._norm_parts(width) | linear_parts(self, (width,))
+
+    def _kernels(self) -> dict[str, int]:
+        return {"kernel": 1}
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
         x, own, norm = self._begin(inputs, self.axis, self.layernorm_input_axes)

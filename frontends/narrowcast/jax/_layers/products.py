@@ -10,9 +10,11 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from opt_einsum.parser import parse_einsum_input
 
-from narrowcast.jax import _partition, _state
+from narrowcast.jax import _arrange, _partition, _state
 from narrowcast.jax._autocast import make_setting
 from narrowcast.jax._layers.base import Layer
+from narrowcast.jax._operands import as_operand
+from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
 from narrowcast.jax.dense import dense
 from narrowcast_core.host import Array
 from narrowcast_core.plan import Recipe, Setting
@@ -20,15 +22,19 @@ from narrowcast_core.plan import Recipe, Setting
 _Pair: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
 
+def _promoted(*operands: Any) -> Any:
+    return jnp.result_type(*(x.dtype if is_quantized(x) else x for x in operands))
+
+
 def _batch_first(x: Array, summed: Sequence[int], batch: Sequence[int]) -> tuple[Array, list[int]]:
     """Also says where the summed axes then are, within one element of the batch."""
     rest = [axis for axis in range(x.ndim) if axis not in batch]
-    return x.transpose([*batch, *rest]), [rest.index(axis) for axis in summed]
+    return _arrange.batch_first(x, batch), [rest.index(axis) for axis in summed]
 
 
 def _result_spec(lhs: Array, rhs: Array, summed: _Pair, depth: int) -> PartitionSpec:
     """On Explicit mesh axes, each axis of the result stays split, unless its mesh axis is taken."""
-    left, right = map(_partition.explicit_spec, (lhs, rhs))
+    left, right = map(explicit_spec, (lhs, rhs))
     entries = [a or b for a, b in zip(left[:depth], right[:depth], strict=True)]
     for spec, axes in zip((left, right), summed, strict=True):
         entries += [entry for axis, entry in enumerate(spec[depth:]) if axis not in axes]
@@ -38,13 +44,14 @@ def _result_spec(lhs: Array, rhs: Array, summed: _Pair, depth: int) -> Partition
 def _reduce(x: Array, labels: str, wanted: str) -> tuple[Array, str]:
     """Takes the diagonals of `x`, and sums over the axes that nothing else wants."""
     kept = "".join(label for label in dict.fromkeys(labels) if label in wanted)
-    return (x if kept == labels else jnp.einsum(f"{labels}->{kept}", x)), kept
+    return (x if kept == labels else jnp.einsum(f"{labels}->{kept}", dequantized(x))), kept
 
 
 def _drop_broadcast(x: Array, labels: str, sizes: dict[str, int]) -> tuple[Array, str]:
     """Drops the axes of length 1 that have another length in `sizes`."""
     axes = [i for i, label in enumerate(labels) if x.shape[i] == 1 != sizes.get(label, 1)]
-    return x.squeeze(axes), "".join(label for i, label in enumerate(labels) if i not in axes)
+    x = dequantized(x).squeeze(axes) if axes else x
+    return x, "".join(label for i, label in enumerate(labels) if i not in axes)
 
 
 class Product(Layer):
@@ -57,16 +64,17 @@ class Product(Layer):
         return self._bound
 
     def _multiply(self, lhs: Array, rhs: Array, summed: _Pair, batch: _Pair, dtype: Any) -> Array:
-        dtype = jnp.result_type(lhs, rhs) if dtype is None else dtype
+        dtype = _promoted(lhs, rhs) if dtype is None else dtype
         # `dense` rounds its result to the dtype of `lhs`.
-        lhs, lhs_summed = _batch_first(lhs.astype(jnp.result_type(lhs, dtype)), summed[0], batch[0])
+        lhs = lhs.astype(_promoted(lhs, dtype))
+        lhs, lhs_summed = _batch_first(lhs, summed[0], batch[0])
         rhs, rhs_summed = _batch_first(rhs, summed[1], batch[1])
         axes, depth = (lhs_summed, rhs_summed), len(batch[0])
 
         def product(depth: int, lhs: Array, rhs: Array, key: Array, quantizers: Any) -> Array:
             if not depth:
                 return dense(lhs, rhs, None, axes, quantizer_set=quantizers, sr_rng=key)
-            keys = None if key is None else jax.random.split(key, len(lhs))
+            keys = None if key is None else jax.random.split(key, lhs.shape[0])
             each = functools.partial(product, depth - 1, quantizers=quantizers)
             return jax.vmap(each)(lhs, rhs, keys)
 
@@ -90,7 +98,7 @@ class DotGeneral(Product):
         out_sharding: Any = None,
     ) -> Array:
         """`precision` is a hint: the recipe sets the operands' precision."""
-        lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+        lhs, rhs = as_operand(lhs), as_operand(rhs)
         shapes = (jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs))
         jax.eval_shape(lambda a, b: lax.dot_general(a, b, dimension_numbers), *shapes)  # Checks.
         y = self._multiply(lhs, rhs, *dimension_numbers, preferred_element_type)
@@ -115,10 +123,10 @@ class Einsum(Product):
                 "Write it as products of two, and pass any other argument by keyword"
             )
         # `jnp.einsum` could be given our product, but swaps the operands as it sees fit.
-        lhs, rhs = map(jnp.asarray, operands)
-        shapes = (jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs))
+        lhs, rhs = map(as_operand, operands)
+        shapes = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (lhs, rhs)]
         jax.eval_shape(functools.partial(jnp.einsum, equation), *shapes)  # Checks.
-        inputs, out, _ = parse_einsum_input((equation, lhs, rhs))
+        inputs, out, _ = parse_einsum_input((equation, *shapes))
         left, right = inputs.split(",")
         lhs, left = _drop_broadcast(lhs, left, dict(zip(right, rhs.shape, strict=True)))
         rhs, right = _drop_broadcast(rhs, right, dict(zip(left, lhs.shape, strict=True)))

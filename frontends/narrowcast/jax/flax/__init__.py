@@ -3,6 +3,7 @@
 `dtype` is the parameters'; a result takes its input's. Products are quantized inside `autocast`.
 """
 
+from narrowcast.jax.flax._weights import quantize_params
 from narrowcast.jax.flax.module import (
     DenseGeneral,
     LayerNorm,
@@ -31,4 +32,5 @@ __all__ = [
     "TransformerLayerType",
     "make_dot_general_cls",
     "make_einsum_cls",
+    "quantize_params",
 ]

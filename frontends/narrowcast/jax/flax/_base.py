@@ -3,11 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import jax.numpy as jnp
+import jax
 from flax import linen as nn
+from flax.errors import ScopeParamShapeError
 
 from narrowcast.jax import _state
 from narrowcast.jax._layers.base import Child, Layer, Parts
+from narrowcast.jax._operands import as_operand
+from narrowcast.jax._quantized import is_quantized
 from narrowcast_core.host import Array
 
 
@@ -33,14 +36,27 @@ class Module(nn.Module, Layer):
         for name, part in parts.items():
             if isinstance(part, Child):
                 own[name] = part.module(Module)(**part.options, dtype=self.dtype, name=name)
+            elif self._holds_codes(name):
+                own[name] = as_operand(nn.unbox(self.get_variable("params", name)))
+                if own[name].shape != part.shape:
+                    raise ScopeParamShapeError(
+                        name, "/".join(self.path), own[name].shape, part.shape
+                    )
             else:
                 boxed = nn.with_logical_partitioning(part.initializer, part.axes)
                 own[name] = self.param(name, boxed, part.shape, self.dtype)
         return own
 
     @nn.nowrap
-    def _input(self, x: Array) -> Array:
-        return jnp.asarray(x)
+    def _holds_codes(self, name: str) -> bool:
+        """`param` would take the shape of the codes for the kernel's."""
+        return any(
+            map(is_quantized, jax.tree.leaves(self.get_variable("params", name), is_quantized))
+        )
+
+    @nn.nowrap
+    def _operand(self, x: Any) -> Any:
+        return as_operand(x)
 
     @nn.nowrap
     def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:

@@ -19,6 +19,7 @@ from narrowcast.jax.nnx._modules import (
     TransformerLayer,
 )
 from narrowcast.jax.nnx._products import make_dot_general_cls, make_einsum_cls
+from narrowcast.jax.nnx._weights import grad, quantize_params, value_and_grad
 
 __all__ = [
     "DenseGeneral",
@@ -32,6 +33,9 @@ __all__ = [
     "Scaling",
     "TransformerLayer",
     "TransformerLayerType",
+    "grad",
     "make_dot_general_cls",
     "make_einsum_cls",
+    "quantize_params",
+    "value_and_grad",
 ]

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.core import FrozenDict
@@ -12,6 +11,7 @@ from flax.linen import logical_to_mesh_axes
 
 from narrowcast.jax import _state
 from narrowcast.jax._layers.base import Child, Layer, Parameter, Parts
+from narrowcast.jax._operands import as_operand
 from narrowcast_core.host import Array
 from narrowcast_core.numerics.delayed import DEFAULT_LENGTH
 
@@ -118,8 +118,8 @@ class Module(nnx.Module, Layer):
                     )
         return own
 
-    def _input(self, x: Array) -> jax.Array:
-        return jnp.asarray(x, self.dtype)
+    def _operand(self, x: Any) -> Any:
+        return as_operand(x, self.dtype)
 
     def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:
         return {part: getattr(self, name).get_value() for part, name in names.items()}

@@ -54,10 +54,13 @@ class Linear(Module):
         self.bias = nnx.data(bias)
         self._add_state(rngs)
 
+    def _kernels(self) -> dict[str, int]:
+        return {"kernel": 1}
+
     def __call__(self, inputs: Array, *, sr_rng: Array = None) -> Array:
         """`sr_rng` is a key for stochastic rounding, used in place of the stream of that name."""
         return dense(
-            self._input(inputs),
+            self._operand(inputs),
             self.kernel[...],
             None if self.bias is None else self.bias[...],
             ((-1,), (0,)),

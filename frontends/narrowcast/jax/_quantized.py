@@ -1,0 +1,276 @@
+"""A quantized tensor as a pytree.
+
+Its leaves are its codes and scales. Transforms such as `vmap` and `scan` add and remove leading
+axes on all of them, so those axes are a *stack* of tensors, each with its own scales.
+
+Codes have no gradient. `narrowcast.jax.grad` adds a leaf, the *handle*, which has the tensor's
+shape and is never read. What uses the tensor gives its gradient to that.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from narrowcast.jax import _header, _partition
+from narrowcast.jax._host import HOST
+from narrowcast_core import quantized
+from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.host import Array, Arrays, check_float
+from narrowcast_core.layout import Layout
+from narrowcast_core.ops.op import stored_labels
+from narrowcast_core.stored_format import ARRAYS, Header
+
+TRAINING = (
+    "To train quantized weights, take their gradients with narrowcast.jax.grad (in NNX, "
+    "narrowcast.jax.nnx.grad), and make narrowcast.jax.with_master_weights the outermost wrapper "
+    "of the optimizer"
+)
+_MOST_BRANCHES = 3
+
+
+@jax.custom_jvp
+def _constant(stored: Arrays) -> Arrays:
+    """The ops would give codes and scales a gradient of zero."""
+    return stored
+
+
+@_constant.defjvp
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        f"the codes of a quantized tensor have no gradient. {TRAINING}. To keep them frozen, "
+        "leave them out of the arguments that are differentiated"
+    )
+
+
+@jax.custom_jvp
+def _standing_for(values: Array, handle: Array) -> Array:
+    return values
+
+
+_standing_for.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized(quantized.Quantized):
+    __doc__ = quantized.Quantized.__doc__
+
+    _handle: Array = None
+
+    @staticmethod
+    def _of(q: quantized.Quantized) -> "Quantized":
+        split = q._split + len(q._spec.shape) if q._split < 0 else q._split
+        handle = getattr(q, "_handle", None)
+        return Quantized(q._layout, q._spec, HOST, tuple(q._stored), max(split, 0), handle)
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        return tuple(getattr(self._stored[0], "shape", ())[:-2])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The original's, after any axes along which such tensors are stacked."""
+        return self._stack + self._spec.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> Any:
+        """The original's."""
+        return jnp.dtype(self._spec.dtype)
+
+    def astype(self, dtype: Any) -> "Quantized":
+        """The same codes, standing for a tensor of that dtype."""
+        check_float("a quantized tensor", name := HOST.dtype_name(dtype))
+        handle = None if self._handle is None else self._handle.astype(name)
+        return replace(self, _spec=self._spec._replace(dtype=name), _handle=handle)
+
+    def __getitem__(self, index: Any) -> "Quantized":
+        """Picks among stacked tensors."""
+        parts = () if index is ... else index if isinstance(index, tuple) else (index,)
+        axes = sum(part is not None for part in parts)
+        if axes > len(self._stack) or any(part is ... for part in parts):
+            raise TypeError(
+                f"only the axes along which quantized tensors are stacked, here {self._stack}, "
+                f"can be indexed; got {index!r}. Index the result of dequantize()"
+            )
+        return jax.tree.map(lambda leaf: leaf[parts], self) if parts else self
+
+    def _refuse_arithmetic(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            f"{self!r} is not an array; call dequantize() to compute with it. {TRAINING}. For the "
+            "kernels of Flax's own layers, use quantize_params"
+        )
+
+    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = _refuse_arithmetic
+    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse_arithmetic
+    __jax_array__ = _refuse_arithmetic
+    __array_ufunc__ = __iter__ = None
+
+    def _checked(self) -> "Quantized":
+        """Itself, if its leaves are still what its layout says, and are not differentiated."""
+        for name, x, due in zip(ARRAYS, self._stored, Header.of(self).stored(), strict=True):
+            found = getattr(x, "shape", None), getattr(getattr(x, "dtype", None), "name", None)
+            if due and found != (self._stack + due.shape, due.dtype):
+                raise ValueError(
+                    f"the {name} of {self!r} must be {due.dtype} {self._stack + due.shape}; got "
+                    f"{found[1]} {found[0]}. Its leaves cannot be cast, and can be mapped, scanned "
+                    "or split by shard_map only along leading axes that stack whole tensors"
+                )
+        return replace(self, _stored=_constant(self._stored))
+
+    def _each(self, function: Callable[[quantized.Quantized], Array]) -> Array:
+        """A function of the core's tensor, for each in the stack."""
+
+        def one(stored: Arrays) -> Array:
+            return function(
+                quantized.Quantized(self._layout, self._spec, HOST, stored, self._split)
+            )
+
+        return stacked(one, len(self._stack))(self._checked()._stored)
+
+    def codes(self) -> Array:
+        return self._each(quantized.Quantized.codes)
+
+    def scales(self) -> Array:
+        return self._each(quantized.Quantized.scales)
+
+    def _values(self, dtype: str) -> Array:
+        def values(q: Quantized) -> Array:
+            x = q._each(lambda one: one._values(dtype))
+            return x if q._handle is None else _standing_for(x, q._handle.astype(dtype))
+
+        return _partition.automatically(values, (self,), self._explicit_spec())
+
+    def _new_handle(self) -> Array:
+        if self._handle is not None:
+            return self._handle
+        mesh, sharding = _partition.mesh_of(self._stored), None
+        if mesh.explicit_axes:
+            sharding = jax.NamedSharding(mesh, self._explicit_spec())
+        zeros = jnp.zeros(self.shape, self.dtype, out_sharding=sharding)
+        return _partition.vary(zeros, _partition.varying_axes(*self._stored))
+
+    def _sides(self) -> tuple[list[int], list[int]]:
+        """The axes of the rows and of the columns, with those that can be sharded first."""
+        depth, shape = len(self._stack), self.shape
+        rows, cols = (
+            sorted(axes, key=lambda axis: shape[axis] <= _MOST_BRANCHES)
+            for axes in (range(depth, depth + self._split), range(depth + self._split, self.ndim))
+        )
+        return rows, cols
+
+    def _explicit_spec(self) -> PartitionSpec:
+        """How Explicit mesh axes split the values, given how they split the codes."""
+        *entries, down, across = _partition.explicit_spec(self._stored[0])
+        entries += [None] * len(self._spec.shape)
+        mesh, sides = _partition.mesh_of(self._stored), self._sides()
+        for axes, entry in zip(
+            sides[:: -1 if self._layout.transposed else 1], (down, across), strict=True
+        ):
+            fits = [axis for axis in axes if self.shape[axis] % _devices(mesh, entry) == 0]
+            if fits:
+                entries[fits[0]] = entry
+        return PartitionSpec(*entries)
+
+    def _leaf_specs(self, spec: Sequence[Any], mesh: Any = None) -> "Quantized":
+        """A PartitionSpec for each leaf, from the tensor's. Its entries may be logical names.
+
+        Without a mesh to say what divides, scales are split only where each row has its own.
+        """
+        entries = [*spec, *[None] * (self.ndim - len(spec))]
+        sides = [next(filter(None, (entries[a] for a in axes)), None) for axes in self._sides()]
+        named, layout = dict(zip("rc", sides, strict=True)), self._layout
+        first, second = ("cr", "rc") if layout.transposed else ("rc", "cr")
+        labels = *stored_labels(layout.first, first), *stored_labels(layout.second, second)
+        shapes, specs = Header.of(self).stored(), []
+        for i, (letters, due) in enumerate(zip(labels, shapes, strict=True)):
+            codes, own = shapes[i - i % 3], entries[: len(self._stack)]
+            for letter, size in zip(letters, due.shape, strict=True) if due and codes else ():
+                entry = named.get(letter)
+                if mesh is not None:
+                    splits = size % _devices(mesh, entry) == 0
+                else:
+                    splits = i % 3 == 0 or (letter, size) == (labels[i - i % 3][0], codes.shape[0])  # type: ignore[union-attr]
+                own.append(entry if splits else None)
+            specs.append(due and PartitionSpec(*own))
+        handle = None if self._handle is None else PartitionSpec(*entries)
+        return replace(self, _stored=tuple(specs), _handle=handle)
+
+
+def _devices(mesh: Any, entry: Any) -> int:
+    names = entry if isinstance(entry, tuple) else (entry,)
+    return math.prod(mesh.shape[name] for name in names if name is not None)
+
+
+def stacked(function: Callable[..., Any], depth: int) -> Callable[..., Any]:
+    """`function`, mapped over that many leading axes."""
+    return functools.reduce(lambda inner, _: jax.vmap(inner), range(depth), function)
+
+
+def is_quantized(x: object) -> bool:
+    return isinstance(x, Quantized)
+
+
+def dequantized(x: Any) -> Array:
+    return x.dequantize() if is_quantized(x) else x
+
+
+def explicit_spec(x: Any) -> tuple[Any, ...]:
+    return tuple(x._explicit_spec()) if is_quantized(x) else _partition.explicit_spec(x)
+
+
+def store(x: Array, layout: Layout, split: int, depth: int = 0) -> Quantized:
+    """`x` stacks tensors along `depth` axes. In each, the axes before `split` are the rows."""
+    one = stacked(lambda x: Quantized._of(quantized.store(HOST, x, layout, split=split)), depth)
+    x, out = jnp.asarray(x), None
+    if (mesh := _partition.mesh_of((x,))).explicit_axes:
+        shapes = jax.eval_shape(one, jax.ShapeDtypeStruct(x.shape, x.dtype))
+        out = shapes._leaf_specs(_partition.explicit_spec(x), mesh)
+    return _partition.automatically(one, (x,), out)  # type: ignore[no-any-return]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def converted(x: Any, layout: Layout, split: int, depth: int = 0) -> Quantized:
+    """As `store`, but `x` may be quantized. It keeps its codes wherever they serve."""
+    if not is_quantized(x):
+        return store(x, layout, split, depth)
+    if (x._split, len(x._stack)) != (split, depth):
+        return store(x.dequantize(jnp.float32), layout, split, depth).astype(x.dtype)
+    return stacked(lambda q: quantized.recast(q, layout), depth)(x._checked())  # type: ignore[no-any-return]
+
+
+def arrays_of(q: Quantized) -> dict[str, Array]:
+    return {name: x for name, x, due in zip(ARRAYS, q._stored, _present(q), strict=True) if due}
+
+
+def _present(q: Quantized) -> list[bool]:
+    casts = q._layout.first, q._layout.second
+    return [bool(c) and (i < 2 or c.scale == "nvfp4") for c in casts for i in range(3)]  # type: ignore[union-attr]
+
+
+def assemble(header: Header, arrays: Mapping[str, Array], handle: Array = None) -> Quantized:
+    stored = tuple(map(arrays.get, ARRAYS))
+    return Quantized(header.layout, header.spec, HOST, stored, header.split, handle)
+
+
+def _flatten(q: Quantized) -> tuple[list[Any], Header]:
+    return [arrays_of(q), *([] if q._handle is None else [q._handle])], Header.of(q)
+
+
+def _flatten_with_keys(q: Quantized) -> tuple[list[Any], Header]:
+    children, header = _flatten(q)
+    keys = map(jax.tree_util.DictKey, (_header.to_key(header), "handle"))
+    return list(zip(keys, children, strict=False)), header
+
+
+jax.tree_util.register_pytree_with_keys(
+    Quantized, _flatten_with_keys, lambda header, children: assemble(header, *children), _flatten
+)
