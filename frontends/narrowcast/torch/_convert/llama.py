@@ -43,8 +43,16 @@ def is_decoder(module: Module) -> bool:
     return _belongs_to(stock_class(module).forward, "DecoderLayer")
 
 
-def obstacle(decoder: Any) -> str | None:
-    """What fusing would bypass. It is asked at each call, since the model may have changed."""
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _block_rows(key: str) -> int:
+    return _context.SETTINGS[key].plan.fprop.rhs.block[0] or 1
+
+
+def obstacle(decoder: Any, key: str | None = None) -> str | None:
+    """What fusing would bypass or change, under the recipe with that key, or else the one in force.
+
+    It is asked at each call, since the model may have changed.
+    """
     if not isinstance(decoder, FusedDecoder):
         return "its MLP is not converted"
     mlp, norm = decoder.mlp, decoder.post_attention_layernorm
@@ -62,6 +70,10 @@ def obstacle(decoder: Any) -> str | None:
     for part in norm, mlp, mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj:
         if is_observed(part, decoder):
             return "a part is hooked or compiled, or has its own forward or recipe"
+    # Stacked, they would share a block, and no checkpoint could hold the codes that were trained.
+    key = key or active_key() or decoder._narrowcast_binding.key
+    if key and mlp.gate_proj.out_features % _block_rows(key):
+        return "gate_proj's rows do not fill whole blocks"
     return None
 
 

@@ -64,15 +64,21 @@ def quantize(matrices: list[Matrix], storing: Storing) -> None:
             if not isinstance(weight, QuantizedTensor):
                 held._keep_initial(weight)
         grad = weight.grad
-        try:
-            become(weight, held)
-        except RuntimeError:  # A graph or a compiler refers to it.
-            warnings.warn(
-                "a weight that was in use has been replaced by a new, quantized parameter; "
-                "make any optimizer again",
-                stacklevel=3,
-            )
-            weight = Parameter(held, weight.requires_grad)
-            for module, key in holders:
-                setattr(module, key, weight)
-        weight.grad = grad
+        install(holders, held).grad = grad
+
+
+def install(holders: list[tuple[Module, str]], value: Tensor) -> Tensor:
+    """Makes `value` the parameter that these modules share, and the same object if it can."""
+    weight: Tensor = getattr(*holders[0])
+    try:
+        become(weight, value)
+    except RuntimeError:  # A graph or a compiler refers to it.
+        warnings.warn(
+            "a weight that was in use has been replaced by a new parameter; "
+            "make any optimizer again",
+            stacklevel=4,
+        )
+        weight = Parameter(value, weight.requires_grad)
+        for module, key in holders:
+            setattr(module, key, weight)
+    return weight

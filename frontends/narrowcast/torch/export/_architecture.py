@@ -8,6 +8,7 @@ import torch
 from torch.nn import Module
 
 from narrowcast.torch.export._source import first_line
+from narrowcast.torch.export._wrappers import own_name
 from narrowcast_core.checks import UnsupportedError
 
 MAX_LAYERS = 4096
@@ -17,6 +18,11 @@ def is_pretrained(model: Module) -> bool:
     """If transformers has not been imported, no model is one of its own."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     return isinstance(model, base)
+
+
+def natural(name: str) -> list[str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [part.zfill(20) if part.isdecimal() else part for part in name.split(".")]
 
 
 def build(content: dict[str, Any], **options: Any) -> Any:
@@ -65,7 +71,7 @@ class Renamer:
 
     def __init__(self, model: Module) -> None:
         own = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
-        self._names = dict.fromkeys((name for name, _ in own), True)
+        self._names = {own_name(name): True for name, _ in own}
         self._rules: tuple[list[Any], list[Any]] | None = None
         if is_pretrained(model):
             from transformers.conversion_mapping import get_model_conversion_mapping

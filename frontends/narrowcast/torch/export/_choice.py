@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._convert import layers, selection
-from narrowcast.torch.export._architecture import Renamer, is_pretrained
+from narrowcast.torch.export._architecture import Renamer, is_pretrained, natural
 from narrowcast.torch.export._formats import BLOCK, MODELOPT, TRANSFORMERS, VLLM, Format
+from narrowcast.torch.export._wrappers import own_name
 
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -26,7 +27,7 @@ _FUSED = (
 """The layers that vLLM runs as one, each in its order."""
 
 _PROJECTION = re.compile(
-    r"\.\d+\.(.*\.)?((q|k|v|o|qkv|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[123])$"
+    r"\.\d+\.([^.]+\.)*((q|k|v|o|qkv|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[123])$"
 )
 _ROUTER = re.compile(
     r"(^|\.)(gate|shared_expert_gate|\w*router\w*)(\.(wg|layer|classifier|proj))?$"
@@ -37,6 +38,10 @@ _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(?!\d)")
 _EMBEDDING = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe)$")
 STACKED = "its experts are stacked in one tensor"
 CONV1D = "it is a Conv1D, which the FP8 readers do not replace"
+
+
+class ExportWarning(UserWarning):
+    """The result follows its format, but is not all that was meant, or not for every reader."""
 
 
 def is_router(name: str) -> bool:
@@ -86,7 +91,7 @@ def _linear_layers(model: Any) -> dict[str, str | None]:
         return None
 
     return {
-        name: reason or why(layer, name)
+        own_name(name): reason or why(layer, own_name(name))
         for layer, reason in selection.choose(names, ()).items()
         for name in names[layer]
     }
@@ -125,6 +130,9 @@ class Choice:
     """The layers that a config must list, with the reason."""
     absent: list[str] = field(default_factory=list)
     """Linear layers of the model that the checkpoint has no weight for."""
+
+    def listed(self) -> dict[str, str]:
+        return {name: self.left[name] for name in sorted(self.left, key=natural)}
 
     def leave(self, name: str, reason: str) -> None:
         self.quantized.pop(name, None)
@@ -176,6 +184,24 @@ def choose(
     for pattern in skip if names else ():
         for name in _matching(pattern, names):
             choice.leave(name, "matched by skip")
+    return _settled(choice, form)
+
+
+def choose_live(shapes: Mapping[str, tuple[int, ...]], model: Module, form: Format) -> Choice:
+    """The same for a model in memory, by its own names."""
+    choice = Choice(left=stacked_experts(shapes))
+    for name, reason in _linear_layers(model).items():
+        if reason is None and (shape := shapes.get(f"{name}.weight".removeprefix("."))):
+            choice.quantized[name] = shape
+        else:
+            choice.left[name] = reason or "its weight is tied"
+    for name in shapes:
+        if name.endswith(".weight") and is_router(module := name.removesuffix(".weight")):
+            choice.leave(module, "a router")
+    return _settled(choice, form)
+
+
+def _settled(choice: Choice, form: Format) -> Choice:
     for name, shape in list(choice.quantized.items()):
         if reason := "its weight is empty" if 0 in shape else form.obstacle(shape[1]):
             choice.leave(name, reason)
@@ -193,7 +219,7 @@ def choose(
     return choice
 
 
-def _some(names: Sequence[str]) -> str:
+def some(names: Sequence[str]) -> str:
     return repr(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
@@ -201,23 +227,23 @@ def cautions(choice: Choice, form: Format) -> Iterator[str]:
     """What a reader will refuse or get wrong, though the checkpoint follows its format."""
     shapes = choice.quantized
     if stacked := [name for name, reason in choice.left.items() if reason == STACKED]:
-        yield f"stacked experts are not quantized, and stay as they were: {_some(stacked)}"
+        yield f"stacked experts are not quantized, and stay as they were: {some(stacked)}"
     if choice.absent:
-        yield f"the model's config calls for weights that are missing: {_some(choice.absent)}"
+        yield f"the model's config calls for weights that are missing: {some(choice.absent)}"
     if form.scheme == "block":
         if ragged := [
             name for name in shapes if any(n > BLOCK and n % BLOCK for n in shapes[name])
         ]:
             yield (
                 f"transformers misreads or refuses sides that are not multiples of {BLOCK} when it "
-                f"dequantizes, as it does without an FP8 GPU: {_some(ragged)}. "
+                f"dequantizes, as it does without an FP8 GPU: {some(ragged)}. "
                 "narrowcast.torch.export.from_pretrained reads them"
             )
         inner = (name for name in shapes if fused_with(name, shapes)[-1] != name)
         if seams := [name for name in inner if shapes[name][0] % BLOCK]:
             yield (
                 f"vLLM refuses to fuse layers whose outputs are not multiples of {BLOCK}: "
-                f"{_some(seams)}. It takes any width with one scale a tensor"
+                f"{some(seams)}. It takes any width with one scale a tensor"
             )
     elif form.layout == TRANSFORMERS:
         yield f"vLLM names per-tensor scales differently; for it, pass layout={VLLM!r}"
@@ -228,5 +254,5 @@ def cautions(choice: Choice, form: Format) -> Iterator[str]:
         if caught := [name for name in shapes if name.endswith(endings)]:
             yield (
                 "on a GPU, transformers would take these for unquantized, since their names end "
-                f"like a layer that is left: {_some(caught)}. Skip them"
+                f"like a layer that is left: {some(caught)}. Skip them"
             )

@@ -38,12 +38,15 @@ def _scheme(cast: Cast) -> str | None:
     return _SCHEMES.get(cast.storage("fnuz"))  # type: ignore[arg-type]
 
 
+def check_rounding(cast: Cast) -> Cast:
+    if cast.stochastic:
+        raise UnsupportedError("weights that are rounded at random have no fixed codes to export")
+    return cast
+
+
 def weight_cast(recipe: Recipe | str) -> Cast:
     """As the recipe states it, before any architecture has made it FNUZ."""
-    cast = named_recipe(recipe).plan().fprop.rhs
-    if cast.stochastic:
-        raise UnsupportedError("weights that are rounded at random have no codes to export")
-    return cast
+    return check_rounding(named_recipe(recipe).plan().fprop.rhs)
 
 
 def named_recipe(recipe: Recipe | str) -> Recipe:
@@ -67,7 +70,7 @@ class Format(NamedTuple):
             raise UnsupportedError(
                 f"{label} has no checkpoint layout that inference engines are known to read "
                 f"(its weights are {cast.format} in blocks of {cast.block}); "
-                f"the recipes that have one are {', '.join(known)}"
+                f"those that have one are {', '.join(known)}"
             )
         if layout is not None and layout not in LAYOUTS[scheme]:
             listed = " or ".join(map(repr, LAYOUTS[scheme]))

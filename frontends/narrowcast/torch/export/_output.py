@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import mmap
 import os
 import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from narrowcast.torch.export._source import (
@@ -127,6 +129,14 @@ def copy_companion(path: Path, target: Path) -> None:
         shutil.copyfile(path, target)
 
 
+def _set_aside(tensor: Tensor) -> Tensor:
+    """A copy outside the heap. Among the quantizer's temporaries it pins six times its size."""
+    if not tensor.numel():
+        return tensor.cpu()
+    memory = mmap.mmap(-1, tensor.nbytes, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
 class ShardWriter:
     """Holds one shard's tensors at a time. Their files are named once their number is known."""
 
@@ -140,7 +150,7 @@ class ShardWriter:
     def add(self, name: str, tensor: Tensor) -> None:
         if self._held_bytes + tensor.nbytes > MAX_SHARD_BYTES:
             self.flush()
-        self._held[name] = tensor.cpu().contiguous()
+        self._held[name] = _set_aside(tensor)
         self._held_bytes += tensor.nbytes
         self.size += tensor.nbytes
 

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from narrowcast.torch._host import HOST, default_device, dtype_name
 from narrowcast.torch.export import _architecture, _choice
-from narrowcast.torch.export._choice import Choice
+from narrowcast.torch.export._choice import Choice, ExportWarning
 from narrowcast.torch.export._formats import BLOCK, Format, weight_cast
 from narrowcast.torch.export._output import ShardWriter, check_destination, copy_companion, staged
 from narrowcast.torch.export._source import Location, Source
@@ -61,19 +61,10 @@ class Report:
     bytes: int
 
 
-class ExportWarning(UserWarning):
-    """The result follows its format, but some reader will not take it as it was meant."""
-
-
 def _bands(weight: Tensor, device: torch.device) -> Iterator[Tensor]:
     """Runs of rows that cut no block."""
     rows = max(_BAND[device.type] // weight.shape[1] // BLOCK, 1) * BLOCK
     return (band.to(device).contiguous() for band in weight.split(rows))
-
-
-def quantize_weight(weight: Tensor, cast: Cast, amax: Tensor | None) -> Arrays:
-    """`amax` is for a scale that spans more than this weight."""
-    return HOST.run(Quantize(cast, None), weight, None, None, amax, None)[:3]
 
 
 class _Quantizer:
@@ -107,7 +98,7 @@ class _Quantizer:
             amax = torch.full((1, 1), shared, dtype=torch.float32, device=self._device)
         parts, lost, whole = [], 0.0, 0.0
         for band in _bands(weight, self._device):
-            stored = quantize_weight(band, cast, amax)
+            stored = HOST.run(Quantize(cast, None), band, None, None, amax, None)[:3]
             (values,) = HOST.run(Dequantize(cast, "float32"), *stored)
             lost = math.hypot(lost, _norm(values[:, : band.shape[1]] - band))
             whole = math.hypot(whole, _norm(band))
@@ -148,10 +139,6 @@ def _shards(source: Source) -> Iterator[list[str]]:
     names = (name for name in source.entries if not name.endswith("_extra_state"))
     for _, group in itertools.groupby(names, lambda name: source.entries[name].shard):
         yield list(group)
-
-
-def _natural(name: str) -> list[Any]:
-    return [(part.zfill(20) if part.isdecimal() else part) for part in name.split(".")]
 
 
 def quantize_checkpoint(
@@ -211,11 +198,11 @@ def quantize_checkpoint(
                     for item in form.tensors(name, cast, stored, tensor.shape[1]):
                         writer.add(*item)
                 else:
-                    writer.add(key, tensor.clone())
+                    writer.add(key, tensor)
                 source_bytes += tensor.nbytes
                 bar.update(tensor.numel())
             writer.flush()
-        left = dict(sorted(choice.left.items(), key=lambda item: _natural(item[0])))
+        left = choice.listed()
         writer.finish(files.config | {"quantization_config": form.config(list(left))})
-    layers.sort(key=lambda layer: _natural(layer.name))
+    layers.sort(key=lambda layer: _architecture.natural(layer.name))
     return Report(path, form.layout, layers, left, notes, source_bytes, writer.size)
