@@ -15,7 +15,9 @@ from narrowcast_backends.kernels import (
     matmul,
     norm,
     quantize,
+    rescale,
     rope,
+    step,
     transpose,
     update_scales,
 )
@@ -30,7 +32,9 @@ from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.rescale import Rescale
 from narrowcast_core.ops.rope import Rope
+from narrowcast_core.ops.step import Step
 from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 
@@ -42,7 +46,9 @@ KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Quantize: quantize.lower,
     Dequantize: dequantize.lower,
     Matmul: matmul.lower,
+    Rescale: rescale.lower,
     Rope: rope.lower,
+    Step: step.lower,
     Transpose: transpose.lower,
     UpdateScales: update_scales.lower,
 }

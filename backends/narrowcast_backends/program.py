@@ -75,6 +75,8 @@ class Program:
     """Positions. An operand's means that it was updated in place."""
     table: int | None = None
     """The position of a buffer that the host must fill with the operands' addresses."""
+    records: list[int] = field(default_factory=list)
+    """What follows the addresses in that table."""
 
     def inputs(self) -> list[Buffer | None]:
         return [spec and Buffer(i, spec) for i, spec in enumerate(self.operands)]

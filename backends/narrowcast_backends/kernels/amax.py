@@ -32,7 +32,7 @@ class Reduction:
         return self.by_row or self.by_col
 
 
-def _reduction(cast: Cast | None) -> Reduction | None:
+def reduction(cast: Cast | None) -> Reduction | None:
     if cast is None or cast.amax_block is None:
         return None
     tiles.check_block(cast)
@@ -50,7 +50,7 @@ def magnitude(v: tl.tensor, KEEP_NAN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _gather(
+def gather(
     best: tl.tensor, v: tl.tensor, out: tl.tensor, r: tl.tensor, c: tl.tensor, size: tl.tensor,
     HOW: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -82,9 +82,9 @@ def amax_kernel(
         r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
         v = prologue.load(x, x1, x2, x3, r, c, rows, cols, half, FORMULA)
         if FIRST is not None:
-            best = _gather(best, v, out, r, c, size, FIRST)
+            best = gather(best, v, out, r, c, size, FIRST)
         if SECOND is not None:
-            best_t = _gather(best_t, tl.trans(v), out_t, c, r, size_t, SECOND)
+            best_t = gather(best_t, tl.trans(v), out_t, c, r, size_t, SECOND)
     if FIRST is not None and not FIRST.by_line:
         tl.store(out + tl.program_id(0), tl.max(best))
     if SECOND is not None and not SECOND.by_line:
@@ -102,10 +102,21 @@ def zero_kernel(
         tl.store(out_t + index, 0.0, index < size_t)
 
 
+def append_zeros(
+    program: Program, one: tuple[Buffer | None, int], other: tuple[Buffer | None, int] = (None, 0)
+) -> None:
+    """Clears that many values of each buffer, if any."""
+    (out, size), (out_t, size_t) = one, other
+    if size or size_t:
+        lines = {"out": out if size else None, "out_t": out_t if size_t else None}
+        sizes, count = {"size": size, "size_t": size_t}, cdiv(max(size, size_t), _ZERO_TILE.cols)
+        program.launch(zero_kernel, count, _ZERO_TILE, **lines, **sizes, BLOCK=_ZERO_TILE.cols)
+
+
 def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> list[Buffer | None]:
     """Adds the stage to `program`. A whole tensor's maximum is left as partial ones, `[n, 1]`."""
     rows, cols = x.spec.shape
-    first, second = _reduction(op.rows), _reduction(op.cols)
+    first, second = reduction(op.rows), reduction(op.cols)
     if first is None and second is None:
         return [None, None]
     plain = not any(how and (how.by_line or how.hadamard) for how in (first, second))
@@ -122,10 +133,7 @@ def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> li
     second, maxima = None if shared else second, Amax(op.rows, op.cols).infer((x.spec,))
     (out, size), (out_t, size_t) = map(allocate, (first, second), maxima)
     sizes = {"size": size, "size_t": size_t}
-    if size or size_t:
-        lines = {"out": out if size else None, "out_t": out_t if size_t else None}
-        count = cdiv(max(size, size_t), _ZERO_TILE.cols)
-        program.launch(zero_kernel, count, _ZERO_TILE, **lines, **sizes, BLOCK=_ZERO_TILE.cols)
+    append_zeros(program, (out, size), (out_t, size_t))
     buffers = {"out": out, "out_t": out_t}
     constants = {"FIRST": first, "SECOND": second, "ROWS": tile.rows, "COLS": tile.cols}
     program.launch(amax_kernel, programs, tile, **x.arguments, **buffers, **sizes, **constants)

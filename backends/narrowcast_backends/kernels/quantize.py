@@ -39,6 +39,13 @@ class Copy:
     native: Any
     clamp: bool
 
+    @staticmethod
+    def of(cast: Cast, dtype: str, target: Target, number: int = 0, slot: int = 0) -> "Copy":
+        native = elements.triton_type(cast.format) if cast.format in target.converts else None
+        clamp = cast.stochastic or not (native and target.saturates)
+        slot = slot if cast.stochastic else 0
+        return Copy(cast, number, slot, multiplier_limit(cast, dtype), native, clamp)
+
 
 @triton.jit
 def _whole_amax(found: tl.tensor, partials: tl.tensor) -> tl.tensor:
@@ -47,7 +54,7 @@ def _whole_amax(found: tl.tensor, partials: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _encode(
+def encode(
     v: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor,
     row: tl.tensor, key: tl.tensor, found: tl.tensor, partials: tl.tensor, COPY: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
@@ -95,7 +102,7 @@ def _encode(
 
 
 @triton.jit
-def _store(
+def store(
     code: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor,
     to_codes: tl.tensor, to_scales: tl.tensor, to_tensor_scale: tl.tensor,
     top: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor, COPY: tl.constexpr,
@@ -158,18 +165,18 @@ def quantize_kernel(
     sums.leave(partial_sums, top // ROWS, c, cols, v)
     row = x if state is None else state + state_offset
     if codes is not None:
-        code, block, whole = _encode(v, top, left, rows, stride, row, key, found, partials, FIRST)
-        _store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST)
+        code, block, whole = encode(v, top, left, rows, stride, row, key, found, partials, FIRST)
+        store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST)
     elif scale is not None:
         _leave_note(scale, row, found, partials, top, left, r, c, stride, FIRST)
     if codes_t is not None:
         if MIRRORED:
             code_t, block_t, whole_t = tl.trans(code), tl.trans(block), whole
         else:
-            code_t, block_t, whole_t = _encode(
+            code_t, block_t, whole_t = encode(
                 tl.trans(v), left, top, cols, stride_t, row, key, found_t, partials, SECOND
             )
-        _store(
+        store(
             code_t, block_t, whole_t, codes_t, scale_t, tensor_scale_t,
             left, top, cols, stride_t, SECOND,
         )  # fmt: skip
@@ -212,14 +219,6 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
     out = [spec and program.allocate(spec) for spec in results[:4]]
     out += [None, None] if one_scale else [spec and program.allocate(spec) for spec in results[4:6]]
 
-    def describe(number: int, cast: Cast | None) -> Copy | None:
-        if cast is None:
-            return None
-        native = elements.triton_type(cast.format) if cast.format in target.converts else None
-        slot = op.slot if cast.stochastic else 0
-        clamp = cast.stochastic or not (native and target.saturates)
-        return Copy(cast, number, slot, multiplier_limit(cast, source.spec.dtype), native, clamp)
-
     rows, cols = source.spec.shape
     tile, state = _tile(op, target), state if op.delayed_max else None
     partial_sums = sums.begin(program, results[SUMS], cdiv(rows, tile.rows))
@@ -239,8 +238,8 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
         stride_t=_stride(*out[3:5]),
         partials=partials,
         state_offset=op.slot * state.spec.shape[1] if state else 0,
-        FIRST=describe(0, op.rows),
-        SECOND=describe(1, op.cols),
+        FIRST=op.rows and Copy.of(op.rows, source.spec.dtype, target, 0, op.slot),
+        SECOND=op.cols and Copy.of(op.cols, source.spec.dtype, target, 1, op.slot),
         MIRRORED=op.mirrored,
         ROWS=tile.rows,
         COLS=tile.cols,

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._upload import Mirror, is_capturing, upload
 from narrowcast_backends.memory import plan_memory
 from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable
@@ -15,7 +16,7 @@ from narrowcast_core.host import Arrays
 
 # Private, and what Inductor's own code calls. Host time decides the speed of mid-sized layers.
 _guards: Any = torch._C._dynamo.guards
-_raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
+raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
 
@@ -35,8 +36,7 @@ def _prepare(program: Program) -> tuple[int, list[int], list[Any]]:
 @functools.lru_cache(maxsize=64)
 def _table(addresses: tuple[int, ...], device: torch.device, stream: int) -> Tensor:
     """The same layers come back every step, so this copy to the device is made once."""
-    table = torch.tensor(addresses, dtype=torch.int64, device="cpu")
-    return table if device.type == "cpu" else table.pin_memory().to(device, non_blocking=True)
+    return upload(addresses, torch.int64, device)
 
 
 def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
@@ -45,7 +45,7 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
     if ordinal < 0:
         ordinal, stream, empty = 0, 0, _guards._empty_strided_cpu
     elif ordinal == _current_device():
-        stream, empty = _raw_stream(ordinal), _guards._empty_strided_cuda
+        stream, empty = raw_stream(ordinal), _guards._empty_strided_cuda
     else:
         with torch.cuda.device(ordinal):
             return launch(executable, arrays)
@@ -71,7 +71,11 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
     addresses += [base + offset for offset in offsets]
     buffers += [None] * len(offsets)
     if program.table is not None:
-        table = _table(tuple(addresses[: len(arrays)]), arrays[0].device, stream)
+        entries, device = addresses[: len(arrays)] + program.records, arrays[0].device
+        if is_capturing(device):
+            table = Mirror(torch.int64, device).holding(entries)
+        else:
+            table = _table(tuple(entries), device, stream)
         addresses[program.table] = table.data_ptr()
     executable.runtime.activate(ordinal)
     for (call, pick), (born, dead) in zip(executable.bind(ordinal), steps, strict=True):

@@ -1,0 +1,101 @@
+"""Reading a state dict, ours or another optimizer's, into new tensors. Nothing else is touched."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch._host import HOST
+from narrowcast.torch.optimizers import _state
+from narrowcast.torch.optimizers._settings import own_count
+from narrowcast.torch.optimizers._state import COUNT, MASTER, SCALE, Precision, State
+from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast_core.numerics import narrow
+
+
+def pair_groups(saved: Any, groups: Sequence[dict[str, Any]]) -> list[tuple[Any, Any]]:
+    """Each saved group with the optimizer's, once they are known to match."""
+    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= saved.keys():
+        raise ValueError("expected an optimizer's state dict, with 'state' and 'param_groups'")
+    theirs, ours = ([len(g["params"]) for g in each] for each in (saved["param_groups"], groups))
+    if theirs != ours:
+        raise ValueError(
+            f"the state dict has groups of {theirs} parameters, and this optimizer {ours}; "
+            "build it with the same groups"
+        )
+    known = {index for group in saved["param_groups"] for index in group["params"]}
+    if strangers := saved["state"].keys() - known:
+        raise ValueError(f"the state dict has state for {strangers}, which no group lists")
+    return list(zip(saved["param_groups"], groups, strict=True))
+
+
+def read_group(
+    saved: Mapping[str, Any], states: Mapping[Any, Any], params: Sequence[Tensor], how: Precision
+) -> tuple[int, dict[Tensor, State]]:
+    """The group's count, and its parameters' states. `torch.optim` counts for each, if at all."""
+    loaded, counts = {}, {}
+    for index, param in zip(saved["params"], params, strict=True):
+        entry = {name: x for name, x in states.get(index, {}).items() if x is not None}
+        if COUNT in entry:
+            counts[param] = int(entry.pop(COUNT))
+        if entry:
+            try:
+                loaded[param] = _read(entry, param, how)
+            except ValueError as error:
+                raise ValueError(f"cannot load the state of parameter {index}: {error}") from None
+    count = int(saved.get(COUNT, max(counts.values(), default=int(bool(loaded)))))
+    for param, own in counts.items():
+        if param in loaded and own != count:
+            loaded[param][COUNT] = own_count(own)
+    return count, loaded
+
+
+def _read(entry: State, param: Tensor, how: Precision) -> State:
+    names = *how.moments, MASTER
+    known = {*names, *(name + SCALE for name in names)}
+    missing = how.moments.keys() - entry.keys() if len(how.moments) > 1 else ()
+    if missing or entry.keys() - known:
+        raise ValueError(
+            f"it holds {', '.join(entry)}, where this optimizer keeps {', '.join(how.moments)}; "
+            "use the kind of optimizer that saved it"
+        )
+    state: State = {}
+    for name, dtype in {**how.moments, MASTER: how.of_master(param)}.items():
+        if name in entry:
+            _check(entry, name, param)
+            given = {
+                key: entry[key].to(param.device) for key in (name, name + SCALE) if key in entry
+            }
+            state |= _convert(given, name, dtype, param) if dtype else {}
+    return state
+
+
+def _check(entry: State, name: str, param: Tensor) -> None:
+    x, scale = entry[name], entry.get(name + SCALE)
+    if not isinstance(x, Tensor) or x.shape != param.shape:
+        found = f"has shape {tuple(x.shape)}" if isinstance(x, Tensor) else f"is {x!r:.40}"
+        raise ValueError(f"{name} {found}, and the parameter has shape {tuple(param.shape)}")
+    if scale is None:
+        if not x.is_floating_point() and (name, x.dtype) != (MASTER, torch.int16):
+            raise ValueError(f"{name} is {x.dtype}, with no {name + SCALE} to give it a meaning")
+    elif not isinstance(scale, Tensor) or HOST.spec(scale) != narrow.scale_spec(HOST.spec(x)):
+        raise ValueError(f"{name + SCALE} is not the scales of {name}, which is {HOST.spec(x)}")
+
+
+def _convert(given: State, name: str, dtype: torch.dtype, param: Tensor) -> State:
+    x = given[name]
+    if x.dtype is dtype and (len(given) == 2) == bool(narrow.scale_spec(HOST.spec(x))):
+        return {
+            k: v.detach().clone(memory_format=torch.contiguous_format) for k, v in given.items()
+        }
+    if x.dtype is torch.int16:
+        if param.dtype is not torch.bfloat16 or isinstance(param, QuantizedTensor):
+            return {}  # The remainder of a weight that is gone. A step starts a new master.
+        return _state.encode(name, narrow.join(HOST, param.detach(), x), dtype)
+    values = _state.read(given, name)
+    if dtype is not torch.int16:
+        return _state.encode(name, values, dtype)
+    # The saved weight was rounded to even, which at a tie may be down.
+    weight, remainder = narrow.split(HOST, values.contiguous())
+    return {name: torch.where(weight == values.bfloat16(), remainder, 0x7FFF)}

@@ -1,0 +1,156 @@
+"""One parameter's state: plain tensors in its shape, and the scales of those that have any."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from narrowcast.torch._host import HOST, dtype_name
+from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.host import check_float
+from narrowcast_core.numerics import narrow
+from narrowcast_core.quantized import store
+
+State: TypeAlias = dict[str, Any]
+MASTER, COUNT, SCALE = "master_param", "step", "_scale"
+
+
+class Precision(NamedTuple):
+    moments: Mapping[str, torch.dtype]
+    master_weights: bool
+    master_dtype: torch.dtype = torch.float32
+    remainders: bool = False
+
+    def of_master(self, param: Tensor) -> torch.dtype | None:
+        """A quantized weight always has one, and an fp32 weight is its own."""
+        if isinstance(param, QuantizedTensor):
+            return self.master_dtype
+        if not self.master_weights or param.dtype is torch.float32:
+            return None
+        split = self.remainders and param.dtype is torch.bfloat16
+        return torch.int16 if split else self.master_dtype
+
+
+def is_own_master(param: Tensor) -> bool:
+    return param.dtype is torch.float32 and not isinstance(param, QuantizedTensor)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether its values lie at its address."""
+    own: Any = type(x).__torch_dispatch__
+    return x.layout is torch.strided and own is Tensor.__torch_dispatch__
+
+
+def check_parameter(param: Tensor) -> None:
+    check_float("a parameter", dtype_name(param.dtype))
+    if isinstance(param, QuantizedTensor):
+        if param._window:
+            raise UnsupportedError(
+                "a parameter is a view of a quantized tensor; optimize the whole tensor instead"
+            )
+    elif not is_plain(param):
+        raise UnsupportedError(
+            f"the fused optimizers take dense tensors and quantized weights, not a "
+            f"{type(param).__name__} with layout {param.layout}; use torch.optim for it"
+        )
+
+
+def stamp(param: Tensor) -> tuple[int, int]:
+    """Changes when the weight is written to, or replaced."""
+    held = param._codes if isinstance(param, QuantizedTensor) else param  # type: ignore[attr-defined]
+    return held._version, held.data_ptr()
+
+
+def read(state: State, name: str) -> Tensor:
+    """As fp32: the tensor itself, if that is how it is stored."""
+    return narrow.widen(HOST, state[name], state.get(name + SCALE))  # type: ignore[no-any-return]
+
+
+def encode(name: str, values: Tensor, dtype: torch.dtype) -> State:
+    """New tensors that hold `values`, to the nearest."""
+    wide = values.detach().to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    stored, scale = narrow.narrow(HOST, wide, dtype_name(dtype), None, name == "exp_avg_sq")
+    return {name: stored} if scale is None else {name: stored, name + SCALE: scale}
+
+
+def assign(state: State, new: State) -> None:
+    """In place where it can be, since a CUDA graph may hold the addresses."""
+    for name, value in new.items():
+        old = state.get(name)
+        if isinstance(old, Tensor) and (old.shape, old.dtype) == (value.shape, value.dtype):
+            old.copy_(value)
+        else:
+            state[name] = value
+
+
+def zeros(param: Tensor, name: str, dtype: torch.dtype) -> State:
+    made = {name: torch.zeros(param.shape, dtype=dtype, device=param.device)}
+    if scale := narrow.scale_spec(HOST.spec(made[name])):
+        made[name + SCALE] = torch.ones(scale.shape, dtype=torch.uint8, device=param.device)
+    return made
+
+
+def complete(param: Tensor, state: State, precision: Precision, moments: tuple[str, ...]) -> None:
+    """Adds what is missing."""
+    check_parameter(param)
+    for name in moments:
+        if name not in state:
+            state.update(zeros(param, name, precision.moments[name]))
+    if is_own_master(param):
+        if precision.master_weights:
+            state[MASTER] = param.detach()
+        state.pop(MASTER + SCALE, None)
+        return
+    if MASTER in state and state[MASTER].dtype is torch.int16 and not _takes_remainder(param):
+        del state[MASTER]
+    if MASTER not in state and (dtype := precision.of_master(param)):
+        split = dtype is torch.int16
+        state.update(zeros(param, MASTER, dtype) if split else encode(MASTER, _best(param), dtype))
+
+
+def _takes_remainder(param: Tensor) -> bool:
+    return param.dtype is torch.bfloat16 and not isinstance(param, QuantizedTensor)
+
+
+def _best(param: Tensor) -> Tensor:
+    """The most exact values of the weight that are known."""
+    if not isinstance(param, QuantizedTensor):
+        return param
+    initial = param._initial and param._initial.values
+    if initial is None:
+        return param.detach().dequantize(torch.float32)
+    source = initial.pin_memory() if param.is_cuda else initial
+    return source.to(param.device, non_blocking=True)
+
+
+def follow(param: Tensor, state: State) -> None:
+    """After a write to the weight: a master value that no longer rounds to it gives way to it.
+
+    So the model and the optimizer can be loaded in either order, and an edit is never undone.
+    """
+    if MASTER not in state or state[MASTER].dtype is torch.int16 or is_own_master(param):
+        return
+    master = read(state, MASTER).to(param.device)
+    if isinstance(param, QuantizedTensor):
+        agrees = _agrees(param, master)
+    else:
+        agrees = master.to(param.dtype) == param
+    # Among mostly new values, agreement is chance. And a zero that an edit left must stay one.
+    values = _best(param)
+    kept = agrees.all() | (agrees & (2 * agrees.sum() > agrees.numel()) & (values != 0))
+    assign(state, encode(MASTER, torch.where(kept, master, values), state[MASTER].dtype))
+
+
+def _agrees(param: QuantizedTensor, master: Tensor) -> Tensor:
+    held = param._unwrap()
+    layout, scale = replace(held._layout, second=None), held._stored[1]
+    values = held._values("float32")
+    agrees: Tensor = store(HOST, master, layout)._values("float32") == values
+    if layout.first.delayed:  # Its scale is either fitted to it, or the one that a step left.
+        again = store(HOST, master, layout, HOST.divide(1.0, scale))
+        again._stored[1].copy_(scale)
+        agrees |= again._values("float32") == values
+    return agrees
