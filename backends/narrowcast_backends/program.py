@@ -30,7 +30,7 @@ class Buffer(NamedTuple):
 class Width(int):
     """A size whose divisibility by 16 is worth a kernel of its own: without it, access is scalar.
 
-    A count of rows is never one, so that a new batch size compiles nothing.
+    A count of rows is never one, so that a new batch size rarely compiles anything.
     """
 
 

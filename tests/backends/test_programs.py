@@ -15,6 +15,8 @@ from narrowcast_backends.program import Launch
 from narrowcast_backends.recording import record
 from narrowcast_core.host import Spec
 from narrowcast_core.layers.fused import Form, Fused
+from narrowcast_core.layers.operands import Held
+from narrowcast_core.layout import Layout
 from narrowcast_core.numerics import activations
 from narrowcast_core.numerics.delayed import History
 from narrowcast_core.numerics.norms import Norm
@@ -60,13 +62,38 @@ def test_launches_and_memory_of_a_step_on_hopper(name, quantize):
 
 
 @pytest.mark.parametrize("name", ["delayed", "current", "row"])
-def test_kernels_do_not_depend_on_the_row_count(name):
-    programs = [step_program(name, rows, 1000, 1001) for rows in (1, 16, 1001, 70000)]
+@pytest.mark.parametrize("counts", [(1, 7, 16, 64), (65, 128, 1001, 70000)])
+def test_kernels_depend_only_on_whether_the_rows_are_few(name, counts):
+    programs = [step_program(name, rows, 1000, 1001) for rows in counts]
     kernels = [
         [step.kernel for step in program.steps if isinstance(step, Launch)] for program in programs
     ]
     assert "matmul" in names(programs[0])
     assert kernels == kernels[:1] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "quantize"),
+    [("delayed", []), ("current", ["amax"]), ("row", ["zero", "amax"]), ("block", [])],
+)
+def test_a_stored_weight_goes_straight_to_the_product(name, quantize):
+    dispatcher, bf16 = dispatch.Dispatcher("cuda", "sm90"), "bfloat16"
+    plan = dispatcher.capabilities(CPU).resolve(RECIPES[name])
+    layout = Layout.of_weight(plan, training=True)
+    form = Form(held=(None, Held(layout.first, layout.second, 4096), None))
+    layer = Fused(plan, bf16, form, (bf16, bf16, *[None] * 5))
+
+    def step(host, x, g, state, *codes):
+        y, saved, state = layer.forward(host, (x, *[None] * 6), state, None, codes)
+        return y, *layer.backward(host, g, saved, (4096,), state, None)[0]
+
+    specs = Spec((16, 4096), bf16), Spec((16, 14336), bf16), STATE, *layout.stored(14336, 4096)
+    program, quantize = (
+        record(step, specs, dispatcher, CPU).executable.program,
+        [*quantize, "quantize"],
+    )
+    turn = [] if layout.second else ["transpose"]
+    assert names(program) == [*quantize, "blas", *quantize, *turn, "blas", "blas"]
 
 
 def mlp_programs(name):

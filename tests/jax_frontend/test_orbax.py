@@ -1,6 +1,5 @@
 """Saving and resuming runs, and loading them under other recipes and formats."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np
