@@ -18,6 +18,6 @@ __all__ = ["Cast", "Quantized", "capabilities", "quantize", "recipe"]
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("torch", "jax"):
+    if name in ("torch", "jax", "interop"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,7 +16,7 @@ from narrowcast_core.stored_format import ARRAYS, CheckpointError, Header
 Path = tuple[str, ...]
 
 
-def _path(keys: Iterable[Any]) -> Path:
+def path_of(keys: Iterable[Any]) -> Path:
     """Leaves out the level of a box or an NNX variable, which may be on one side only."""
     names = tuple(jax.tree_util.keystr((key,), simple=True) for key in keys)
     end = next((i for i, name in enumerate(names) if _header.is_key(name)), len(names))
@@ -28,10 +28,10 @@ def _read(directory: Any, like: Any) -> Any:
     """Arrays that need no change go straight to their devices; the rest, to the host's memory."""
     import orbax.checkpoint as ocp  # Slow to import.
 
-    targets = {_path(keys): x for keys, x in jax.tree.leaves_with_path(like)}
+    targets = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(like)}
 
     def arguments(keys: Any, stored: Any) -> Any:
-        target = targets.get(_path(keys))
+        target = targets.get(path_of(keys))
         sharding = _sharding(target)
         if sharding is not None and stored.shape == target.shape:  # type: ignore[union-attr]
             return ocp.ArrayRestoreArgs(sharding=sharding)
@@ -83,16 +83,17 @@ def _parsed(name: str, node: Any) -> Any:
 
 def _history(stored: Any, length: int) -> Any:
     """The last step's amax stays first, and the newest of the others stay last."""
+    xp = np if isinstance(stored, np.ndarray) else jnp
     past = stored[..., max(1, stored.shape[-1] - length + 1) :]
-    room = jnp.zeros((*stored.shape[:-1], length - 1 - past.shape[-1]), stored.dtype)
-    return jnp.concatenate([stored[..., :1], room, past], -1)
+    room = xp.zeros((*stored.shape[:-1], length - 1 - past.shape[-1]), stored.dtype)
+    return xp.concatenate([stored[..., :1], room, past], -1)
 
 
 def _fresh(name: str, like: Any) -> Any:
     return jnp.full(like.shape, float("scale" in name or "uses" in name), jnp.float32)
 
 
-def _fitted(name: str, stored: Any, like: Any) -> Any:
+def fitted(name: str, stored: Any, like: Any) -> Any:
     """The stored value, in the form of `like`."""
     if not hasattr(like, "shape"):
         return stored
@@ -114,6 +115,13 @@ def _fitted(name: str, stored: Any, like: Any) -> Any:
         stored = jax.jit(Quantized.dequantize, static_argnums=1)(stored, like.dtype)
     stored = stored if stored.dtype == like.dtype else stored.astype(like.dtype)
     return jax.tree.map(lambda x, target: jax.device_put(x, _sharding(target)), stored, like)
+
+
+def fitted_state(name: str, stored: Any, like: Any) -> Any:
+    """The same for a part of delayed state, whose history may have another length."""
+    if name.endswith("amax_history") and np.ndim(stored):
+        stored = _history(stored, like.shape[-1])
+    return fitted(name, stored, like)
 
 
 def _is_state(path: Path, paths: Mapping[Path, Any]) -> bool:
@@ -138,9 +146,9 @@ def restore(source: Any, like: Any, *, partial: bool = False) -> Any:
     """
     tree = _read(source, like) if isinstance(source, str | os.PathLike) else source
     nodes = jax.tree.leaves_with_path(tree, lambda node: _is_tensor(node) or is_quantized(node))
-    stored = {_path(keys): node for keys, node in nodes}
+    stored = {path_of(keys): node for keys, node in nodes}
     leaves, structure = jax.tree.flatten_with_path(like, is_quantized)
-    wanted = {_path(keys): x for keys, x in leaves}
+    wanted = {path_of(keys): x for keys, x in leaves}
     missing, spare = (
         [path for path in here.keys() - there.keys() if not (path and _is_state(path, here))]
         for here, there in ((wanted, stored), (stored, wanted))
@@ -156,11 +164,9 @@ def restore(source: Any, like: Any, *, partial: bool = False) -> Any:
     def value(path: Path, x: Any) -> Any:
         name = "/".join(path) or "the checkpoint"
         found = _parsed(name, stored[path]) if path in stored else _fresh(path[-1], x)
-        if name.endswith("amax_history") and _is_state(path, wanted) and np.ndim(found):
-            found = _history(found, x.shape[-1])
-        return _fitted(name, found, x)
+        return (fitted_state if path and _is_state(path, wanted) else fitted)(name, found, x)
 
-    return structure.unflatten(value(_path(keys), x) for keys, x in leaves)
+    return structure.unflatten(value(path_of(keys), x) for keys, x in leaves)
 
 
 def _to_state_dict(q: Quantized) -> dict[str, Any]:
@@ -171,7 +177,7 @@ def _from_state_dict(like: Quantized, state: Any) -> Any:
     name = serialization.current_path()
     if isinstance(state, Mapping) and not _is_tensor(state):
         raise CheckpointError(f"{name} must be a tensor, but the checkpoint has {sorted(state)}")
-    return _fitted(name, _parsed(name, state), like)
+    return fitted(name, _parsed(name, state), like)
 
 
 serialization.register_serialization_state(Quantized, _to_state_dict, _from_state_dict)
