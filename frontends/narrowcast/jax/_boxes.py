@@ -23,6 +23,12 @@ from narrowcast.jax._quantized import Quantized, is_quantized
 class _Whole(Quantized):
     """Not a pytree, since `Module.param` takes the shape of the first leaf for the parameter's."""
 
+    def __getitem__(self, index: Any) -> Quantized:
+        return Quantized._of(self)[index]
+
+    def _values(self, dtype: str) -> Any:
+        return Quantized._of(self)._values(dtype)
+
 
 def promote_dtype(*operands: Any, dtype: Any = None, inexact: bool = True) -> list[Any]:
     """As Flax's, but a quantized operand stays so."""

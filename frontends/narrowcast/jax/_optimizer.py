@@ -73,11 +73,6 @@ def _widened(x: Any) -> Array:
     return x.astype(jnp.float32) if narrow else x
 
 
-def _trained(tree: Any) -> Any:
-    """`tree`, with None for its delayed state."""
-    return jax.tree.map(lambda x, state: None if state else x, tree, _state.is_part(tree))
-
-
 def _split_like(x: Array, like: Array) -> Array:
     spec = _partition.explicit_spec(like)
     if _partition.explicit_spec(x) == spec:
@@ -130,7 +125,7 @@ def with_master_weights(inner: Any) -> Any:
     def init(params: Any) -> MasterWeightsState:
         # Copies, so that the parameters and the state can both be donated.
         master = jax.tree.map(
-            lambda x: jnp.copy(_widened(x)), _trained(with_arrays(_widened, params))
+            lambda x: jnp.copy(_widened(x)), _state.without_state(with_arrays(_widened, params))
         )
         return MasterWeightsState(master, inner.init(master))
 
@@ -141,7 +136,7 @@ def with_master_weights(inner: Any) -> Any:
             raise ValueError("with_master_weights needs the parameters: update(g, state, params)")
         if any(map(is_quantized, jax.tree.leaves(gradients, is_quantized))):
             raise TypeError(f"the gradients hold codes, as jax.grad's do. {TRAINING}")
-        wide = jax.tree.map(_gradient, _trained(gradients), state.master)
+        wide = jax.tree.map(_gradient, _state.without_state(gradients), state.master)
         steps, inner_state = inner.update(wide, state.inner_state, state.master, **extra)
         master = optax.apply_updates(state.master, steps)
 

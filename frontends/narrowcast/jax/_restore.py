@@ -15,6 +15,9 @@ from narrowcast_core.stored_format import ARRAYS, CheckpointError, Header
 
 Path = tuple[str, ...]
 
+_ITEM = "default"
+"""What a CheckpointManager calls a step's only item."""
+
 
 def path_of(keys: Iterable[Any]) -> Path:
     """Leaves out the level of a box or an NNX variable, which may be on one side only."""
@@ -27,6 +30,7 @@ def path_of(keys: Iterable[Any]) -> Path:
 def _read(directory: Any, like: Any) -> Any:
     """Arrays that need no change go straight to their devices; the rest, to the host's memory."""
     import orbax.checkpoint as ocp  # Slow to import.
+    from etils import epath  # Orbax's paths, which may be in a bucket.
 
     targets = {path_of(keys): x for keys, x in jax.tree.leaves_with_path(like)}
 
@@ -37,20 +41,23 @@ def _read(directory: Any, like: Any) -> Any:
             return ocp.ArrayRestoreArgs(sharding=sharding)
         return ocp.RestoreArgs(restore_type=np.ndarray if stored.dtype is not None else None)
 
-    directory = os.fspath(directory)
-    directory = directory if "://" in directory else os.path.abspath(directory)
+    folder = epath.Path(directory)
+    folder = folder if "://" in str(folder) else folder.resolve()
+    if not folder.exists():
+        raise FileNotFoundError(f"there is no checkpoint at {folder}")
+    if (folder / _ITEM).exists():
+        folder /= _ITEM
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
-            tree = checkpointer.metadata(directory).item_metadata.tree
-            wanted = jax.tree.map_with_path(arguments, tree)
-            return checkpointer.restore(directory, restore_args=wanted)
-    except FileNotFoundError:
-        raise
+            if (metadata := checkpointer.metadata(folder).item_metadata) is not None:
+                wanted = jax.tree.map_with_path(arguments, metadata.tree)
+                return checkpointer.restore(folder, restore_args=wanted)
     except Exception as error:  # Orbax passes on whatever its storage raises.
-        raise CheckpointError(
-            f"{directory} is damaged, or is not the folder of one Orbax pytree, such as a "
-            f"CheckpointManager's <step>/default: {error!r:.300}"
-        ) from error
+        raise CheckpointError(f"{folder} is damaged: {error!r:.300}") from error
+    raise CheckpointError(
+        f"{folder} is damaged, or is not one Orbax pytree; for a CheckpointManager, give the "
+        "folder of a step or, if it has several items, of one of those"
+    )
 
 
 def _sharding(target: Any) -> Any:

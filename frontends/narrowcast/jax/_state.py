@@ -135,6 +135,15 @@ def is_part(tree: Any) -> Any:
     return jax.tree.map(mark, tree, is_leaf=_is_state)
 
 
+def without_state(tree: Any) -> Any:
+    def rest(node: Any) -> Any:
+        if isinstance(node, Mapping):
+            return type(node)({name: x for name, x in node.items() if name not in _NAMES})  # type: ignore[call-arg]
+        return None if _is_state(node) else node
+
+    return jax.tree.map(rest, tree, is_leaf=_is_state)
+
+
 def next_state(gradient: Any, state: Any) -> Any:
     """The delayed state after a step, from its gradient. It takes any pytree that holds state.
 

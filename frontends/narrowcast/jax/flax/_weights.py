@@ -10,7 +10,7 @@ from flax.core import meta
 from narrowcast.jax import _boxes, _weights
 from narrowcast.jax._autocast import autocast
 from narrowcast.jax._layers.base import Layer, as_tuple
-from narrowcast.jax._quantized import is_quantized
+from narrowcast.jax._quantized import Quantized, is_quantized
 from narrowcast_core.plan import Recipe, Setting
 
 
@@ -57,8 +57,11 @@ def _find(run: Callable[[Any], Any], variables: Any) -> dict[str, _Use]:
             found.update(_uses(context.module))
         return result
 
+    def trace(variables: Any) -> None:
+        run(_boxes.with_arrays(Quantized._new_handle, variables))
+
     with nn.intercept_methods(watch), autocast(False):
-        jax.eval_shape(lambda variables: run(variables) and None, variables)
+        jax.eval_shape(trace, variables)
     return found
 
 
@@ -93,7 +96,7 @@ def quantize_params(
     if any(isinstance(x, Recipe) for x in inputs):
         raise TypeError("the model's inputs follow its variables; pass the recipe as recipe=")
     options = {"rngs": {"params": jax.random.key(0)}, "mutable": True} | options
-    uses = _find(lambda variables: [model.apply(variables, *inputs, **options)], variables)
+    uses = _find(lambda variables: model.apply(variables, *inputs, **options), variables)
     names = _weights.chosen(uses, skip)
 
     def quantize(path: Any, node: Any) -> Any:
