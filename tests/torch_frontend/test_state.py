@@ -217,6 +217,14 @@ def test_new_weights_without_a_state_start_their_scales_afresh():
     assert scales(layer) == [1, 1, 1]
 
 
+def test_scales_outlast_the_shard_that_brings_their_weights():
+    source, layer = linear(), linear(seed=1)
+    step(source, "delayed", randn(7, 24))
+    for key in "_extra_state", "bias", "weight":
+        layer.load_state_dict({key: source.state_dict()[key]}, strict=False)
+    assert_equal(layer.state_dict(), source.state_dict())
+
+
 def test_a_state_that_overflowed_in_half_precision_is_refused():
     layer = linear()
     step(layer, "delayed", randn(7, 24), randn(7, 40) / 100)

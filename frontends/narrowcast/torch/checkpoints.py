@@ -138,8 +138,11 @@ def load(
     state = _fitted(model, parts[files.MODEL], strict)
     streams = resume.fitted_generators(model, parts.get("generators") if generators else None)
     if optimizer is not None:
-        resume.load_optimizer(optimizer, parts.get("optimizer"), str(path))
+        resume.check_optimizer(optimizer, parts.get("optimizer"), str(path))
+
     model.load_state_dict(state, strict=False)
+    if optimizer is not None:
+        optimizer.load_state_dict(parts["optimizer"])
     resume.set_generators(streams)
     return parts.get("extra") or {}
 

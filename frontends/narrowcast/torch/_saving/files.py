@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from narrowcast._extras import require
 from narrowcast.torch._saving import inert, te_weights, weights
 from narrowcast.torch._saving.live import Codes
+from narrowcast.torch.export._source import _weight_map
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.stored_format import FORMAT, VERSION, CheckpointError, parse
@@ -154,18 +155,28 @@ def _read_pickled(path: Path, fnuz: bool) -> Any:
     return found
 
 
+def _read_shards(index: Path, fnuz: bool) -> dict[str, Any]:
+    """All at once, since a quantized weight's keys may lie in two."""
+    merged: dict[str, Any] = {}
+    for shard in sorted(set(_weight_map(index).values())):
+        merged |= read(index.parent / shard, fnuz)[0]
+    return merged
+
+
 def read(path: Path, fnuz: bool) -> tuple[Any, bool]:
     """What the file holds, on the CPU, and whether `write` wrote it."""
     if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; give the name of a file")
+        raise IsADirectoryError(f"{path} is a folder; give its file, or the index of its shards")
     with path.open("rb") as file:
         start = file.read(48)
     try:
+        if path.name.endswith(".index.json"):
+            return _read_shards(path, fnuz), False
         if start[8:9] == b"{":
             return _read_safetensors(path)
         if start.startswith((b"PK", b"\x80")):
             return _read_pickled(path, fnuz), False
-    except (CheckpointError, ImportError, MemoryError):
+    except (CheckpointError, FileNotFoundError, ImportError, MemoryError):
         raise
     except ValueError as error:
         raise CheckpointError(f"{path} cannot be read: {error}") from None

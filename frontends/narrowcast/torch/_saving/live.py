@@ -69,6 +69,12 @@ class Codes(Tensor):
         values = self._values().dequantize(dtype=dtype)  # type: ignore[call-arg]
         return values.detach()
 
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return repr(self.as_subclass(Tensor))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.as_subclass(Tensor), spec)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return copy.deepcopy(self.as_subclass(Tensor), memo)
 

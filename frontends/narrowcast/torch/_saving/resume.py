@@ -52,7 +52,7 @@ def set_generators(states: dict[torch.device, Tensor]) -> None:
             torch.get_device_module(device).set_rng_state(state, device)
 
 
-def _check_optimizer(optimizer: Optimizer, saved: Any) -> None:
+def _check_groups(optimizer: Optimizer, saved: Any) -> None:
     groups = list(zip(optimizer.param_groups, saved["param_groups"], strict=False))
     own, given = (
         [len(g["params"]) for g in x] for x in (optimizer.param_groups, saved["param_groups"])
@@ -73,18 +73,22 @@ def _check_optimizer(optimizer: Optimizer, saved: Any) -> None:
                     )
 
 
-def load_optimizer(optimizer: Optimizer, saved: Any, source: str) -> None:
-    """Loading replaces an optimizer's state and groups, so the old ones can be put back."""
+def check_optimizer(optimizer: Optimizer, saved: Any, source: str) -> None:
+    """By a trial: loading replaces its state and groups, so the old ones can be put back.
+
+    The real load comes after the model's, since master weights are read against the weights.
+    """
     if saved is None:
         raise CheckpointError(f"{source} holds no optimizer state; load it without an optimizer")
     optimizer = getattr(optimizer, "optimizer", optimizer)  # Accelerate's is a wrapper.
     before = dict(vars(optimizer))
     try:
-        _check_optimizer(optimizer, saved)
+        _check_groups(optimizer, saved)
         optimizer.load_state_dict(saved)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        vars(optimizer).update(before)
         why = error if isinstance(error, ValueError) else repr(error)
         raise CheckpointError(
             f"the optimizer state in {source} does not fit this {type(optimizer).__name__}: {why}"
         ) from error
+    finally:
+        vars(optimizer).update(before)

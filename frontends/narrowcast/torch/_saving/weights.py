@@ -19,8 +19,8 @@ from narrowcast_core.stored_format import ARRAYS, CheckpointError, Header
 HEADER = ".header"
 _SUFFIXES = "", *(f".{name}" for name in ARRAYS[1:])
 _INCOMPLETE = (
-    "A quantized weight needs all of its keys: rename or filter them together, and merge a "
-    "checkpoint's shards before loading it"
+    "A quantized weight needs all of its keys: rename or filter them together, and give a "
+    "sharded checkpoint's index to narrowcast.torch.checkpoints.load"
 )
 
 

@@ -31,6 +31,8 @@ class Scaled(torch.nn.Module):
     """
 
     _scaling: Tensor
+    _awaited: frozenset[str] = frozenset()
+    """The weights that the loaded scales came without."""
 
     def _add_state(self, device: torch.device, products: int = 1) -> None:
         self.register_buffer("_scaling", fresh_state(device, products), persistent=False)
@@ -132,13 +134,18 @@ class Scaled(torch.nn.Module):
     def _follow_weights(self, state_dict: dict[str, Any], prefix: str, metadata: Any) -> None:
         """Scales belong to the weights that they were fitted to, and `assign=True` may move those.
 
-        The weights may be those of modules inside, which are loaded later.
+        The weights may be those of modules inside, which are loaded later, or lie in later shards.
         """
-        names = (name for name, _ in self.named_parameters() if "weight" in name)
-        loaded = next((state_dict[prefix + n] for n in names if prefix + n in state_dict), None)
-        moves = isinstance(loaded, Tensor) and metadata.get("assign_to_params_buffers")
-        device = loaded.device if moves else next(self.parameters()).device  # type: ignore[union-attr]
-        if self._scaling.is_meta or (loaded is not None and prefix + scales.KEY not in state_dict):
+        names = [name for name, _ in self.named_parameters() if "weight" in name]
+        loaded = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
+        if prefix + scales.KEY in state_dict:
+            self._awaited = frozenset(names)
+        stale = loaded.keys() - self._awaited
+        self._awaited = self._awaited.difference(loaded)
+        first = next(iter(loaded.values()), None)
+        moves = isinstance(first, Tensor) and metadata.get("assign_to_params_buffers")
+        device = (first if moves else next(self.parameters())).device  # type: ignore[union-attr]
+        if self._scaling.is_meta or stale:
             self._reset_state(device)
         elif moves and device.type != "meta":
             self._state(0, device)
