@@ -5,6 +5,7 @@ import io
 import json
 import os
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -90,7 +91,7 @@ def trained(tmp_path):
 
 def test_extra_state_comes_back_as_it_was(tmp_path):
     base = torch.arange(6.0)
-    extra = {"step": 3, 4: (None, "é", [torch.inf, True]), "dtype": torch.bfloat16}
+    extra = {"step": np.int64(3), 4: (None, "é", [torch.inf, True]), "dtype": torch.bfloat16}
     views = {"base": base, "part": base[2:], "turned": base.view(2, 3).T, "none": base[:0]}
     path, quantized = tmp_path / "new folder" / "run", stored("mxfp4", linear).weight
     checkpoints.save(path, mlp(), extra=extra | {"views": views, "quantized": quantized})

@@ -100,12 +100,10 @@ def _fitted(model: Module, state: Any, strict: bool) -> dict[str, Any]:
     needed = {key: x for key, x in own.items() if id(x) not in ours}
     others = {k: x for k, x in given.items() if k in needed or not scales.is_key(k)}
     preflight.compare(model, needed, others, strict)
-    rows = {key: len(x) for key, x in tensors.items() if id(x) in ours}
-    for name, layer in model.named_modules():  # Converted layers may have saved none.
-        if isinstance(layer, Scaled):
-            rows[f"{name}.{scales.KEY}".lstrip(".")] = len(layer._scaling)
-    for key in rows.keys() & given.keys():
-        scales.read(key, given[key], rows[key])
+    for key in (own.keys() - needed.keys()) & given.keys():  # Wrappers may hide these from `check`.
+        scales.read(key, given[key], len(own[key]))
+    if not preflight.may_rewrite(model):
+        preflight.check(model, given, strict=False)
 
     fitted: Any = OrderedDict(given)
     fitted._metadata = state._metadata

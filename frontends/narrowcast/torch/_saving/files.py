@@ -10,6 +10,7 @@ import pickle
 import secrets
 import shutil
 from collections.abc import Mapping
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -70,6 +71,8 @@ class _Packer:
             return {"dtype": str(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, Real):  # NumPy's, as schedulers leave them.
+            return int(value) if isinstance(value, Integral) else float(value)
         raise TypeError(
             f"{name} is a {type(value).__name__}, which only a pickle could hold. Use tensors, "
             "numbers, strings, None, and dicts, lists and tuples of those"

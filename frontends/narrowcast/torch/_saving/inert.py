@@ -151,7 +151,7 @@ class _Reader:
                 case "REDUCE" | "NEWOBJ":
                     stack.append(self._call(*take(2)))
                 case "BUILD":
-                    _set_state(*take(1), stack[-1])
+                    _set_state(stack.pop(), stack[-1])
                 case "BINPERSID" if storage:
                     stack.append(storage(stack.pop()))
                 case _ if name in _LITERALS or name in _CONSTANTS:

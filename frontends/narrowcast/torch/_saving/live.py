@@ -18,9 +18,10 @@ def _writes(name: str) -> bool:
 
 def _writes_bytes(name: str, args: Any) -> bool:
     """Whether it is a loader filling in codes that were stored."""
-    source = args[1] if name == "copy_" and args[1:] else args[-1] if args else None
-    plain = isinstance(source, Tensor) and not isinstance(source, Codes)
-    return name in ("copy_", "__setitem__") and plain and source.dtype is torch.uint8
+    match name, args:
+        case ("copy_", (_, Tensor() as source, *_)) | ("__setitem__", (_, _, Tensor() as source)):
+            return source.dtype is torch.uint8 and not isinstance(source, Codes)
+    return False
 
 
 class Codes(Tensor):
@@ -50,7 +51,7 @@ class Codes(Tensor):
 
         def is_view(x: Any) -> bool:
             plain = type(x) is Tensor and x.dtype is torch.uint8
-            return plain and torch._C._is_alias_of(x, subject)
+            return plain and torch._C._is_alias_of(x, subject)  # type: ignore[attr-defined]
 
         if isinstance(subject, Codes) and _writes(name) and not _writes_bytes(name, args):
             on_values()
@@ -69,7 +70,7 @@ class Codes(Tensor):
         values = self._values().dequantize(dtype=dtype)  # type: ignore[call-arg]
         return values.detach()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self.as_subclass(Tensor))
 
     def __format__(self, spec: str) -> str:

@@ -54,7 +54,7 @@ def own_tensors(module: Module, prefix: str) -> dict[str, Tensor]:
     return {prefix + name: x for name, x in held.items() if x is not None and name not in unsaved}
 
 
-def _may_rewrite(module: Module) -> bool:
+def may_rewrite(module: Module) -> bool:
     """Whether its entries pass through code that is not PyTorch's own or ours."""
     homes = [
         kind.__module__ for kind in type(module).__mro__ if "_load_from_state_dict" in vars(kind)
@@ -72,16 +72,17 @@ def _reached(module: Module, prefix: str, hidden: list[str]) -> Iterator[tuple[s
     """The modules whose entries will arrive as they are. The others' prefixes go in `hidden`."""
     yield prefix, module
     for name, child in module._modules.items():
-        if child is None or _may_rewrite(child):
+        if child is None or may_rewrite(child):
             hidden.append(f"{prefix}{name}.")
         else:
             yield from _reached(child, f"{prefix}{name}.", hidden)
 
 
-def _check(root: Module, state_dict: Mapping[str, Any], strict: bool) -> None:
+def check(root: Module, state_dict: Mapping[str, Any], strict: bool) -> None:
+    """Raises what loading would, as far as that can be foreseen."""
     given, own, hidden = dict(state_dict), {}, list[str]()
     for prefix, module in _reached(root, "", hidden):
-        if module is root and _may_rewrite(root):  # It has loaded its own by now, in its own way.
+        if module is root and may_rewrite(root):  # It loads its own entries in its own way.
             given = {k: v for k, v in given.items() if k.partition(".")[0] in root._modules}
             continue
         own.update(own_tensors(module, prefix))
@@ -102,6 +103,6 @@ def check_running_load(state_dict: Any, prefix: str, *rest: Any) -> None:
         return
     call = frame.f_locals
     root, whole = call["self"], call["state_dict"]  # That is the call's own copy.
-    if not hasattr(whole, "_narrowcast_checked") and (prefix or not _may_rewrite(root)):
+    if not hasattr(whole, "_narrowcast_checked") and (prefix or not may_rewrite(root)):
         whole._narrowcast_checked = True
-        _check(root, whole, call["strict"])
+        check(root, whole, call["strict"])
