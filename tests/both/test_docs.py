@@ -5,6 +5,7 @@ import runpy
 
 import pytest
 
+from narrowcast.cli import main
 from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -91,11 +92,20 @@ def test_examples_run(name, run_example, capsys):
     assert re.search(expected, capsys.readouterr().out)
 
 
+def test_perplexity_of_exports(run_example, capsys):
+    for name in "block", "current", "mxfp8", "nvfp4":
+        assert main(["export", "model", name, "--recipe", name]) == 0
+    run_example("perplexity", "--windows 2 --exported block current mxfp8 nvfp4")
+    changes = re.findall(r"^\w+ +\d+\.\d\d +([+-]\d+\.\d\d)%$", capsys.readouterr().out, re.M)
+    assert [0 < abs(float(change)) < 20 for change in changes] == [True] * 4
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("--text absent.txt", "cannot read --text 'absent.txt'"),
         ("--model .", "--model '.' must be a causal language model"),
+        ("--windows 2 --exported model", "--exported 'model' must be an export"),
         ("--windows 9", "the text has 120 tokens, and 10 x 16 are needed"),
     ],
 )

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 import narrowcast as nc
+import narrowcast.torch as te
 from export_formats import (
     UP,
     build,
@@ -26,6 +28,7 @@ from export_formats import (
 from narrowcast.cli import main
 from narrowcast.torch import export
 from narrowcast.torch.export import _output, _quantize, _source
+from support import STEADY
 from torch_support import assert_equal, error
 
 INDEX = "model.safetensors.index.json"
@@ -195,6 +198,14 @@ def test_experts_and_routers(tmp_path, out, run):
     assert_equal(tensors_in(out)[key], moe.state_dict()[key])
 
 
+def test_stacked_experts_under_older_names(tmp_path, out, run):
+    build("granitemoe", width=16, inner=16, num_local_experts=2).save_pretrained(tmp_path / "moe")
+    report = run(tmp_path / "moe", out)
+    assert "model.layers.0.block_sparse_moe.input_linear.weight" in tensors_in(out)
+    assert "model.layers.0.block_sparse_moe.experts" in report["left"]
+    assert "stacked experts are not quantized" in report["warnings"][0]
+
+
 def test_only_the_language_model_of_a_multimodal_one(tmp_path, out, run):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     sizes |= {"num_attention_heads": 2}
@@ -222,6 +233,19 @@ def test_unknown_architectures_go_by_name(tmp_path, out, capsys):
     assert list(weights_in(out)) == [odd]
     left = config_in(out)["quantization_config"]["ignored_layers"]
     assert left == ["blocks.0.moe.router", "blocks.0.mystery", "lm_head"]
+
+
+@pytest.mark.parametrize("recipe", ["block", "nvfp4"])
+def test_weights_that_training_stored_keep_their_codes(recipe, tmp_path, out, run, refused):
+    model = build(width=32, inner=48)
+    te.convert(model, STEADY[recipe], "o_proj", emulate=True, quantize_weights=True)
+    model.save_pretrained(tmp_path / "tuned", max_shard_size=1000)
+    refused("the recipe that it was trained with", tmp_path / "tuned", out, "--recipe", "current")
+    report = run(tmp_path / "tuned", out, "--recipe", recipe)
+    assert [row["error"] for row in report["layers"]] == [0] * 6
+    assert any("misreads them" in note for note in report["warnings"]) == (recipe == "nvfp4")
+    with warnings.catch_warnings(action="ignore"):
+        same_bytes(tensors_in(out), dict(export.named_tensors(model)))
 
 
 def test_conv1d_is_refused(tmp_path, out, refused):

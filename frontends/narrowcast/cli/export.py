@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _recipe(options: argparse.Namespace) -> Recipe | str:
     name: str = options.recipe
-    changes = {}
+    changes: dict[str, Any] = {}
     if options.scales:
         if name not in ("block", "current"):
             raise ValueError(f"--scales goes with --recipe block or current; got {name}")
@@ -84,7 +84,7 @@ def _in_flags(message: str) -> str:
 def run(options: argparse.Namespace) -> dict[str, Any]:
     recipe = _recipe(options)
     require("export", "torch", "safetensors", "transformers", "huggingface_hub")
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     from narrowcast.torch import export
 

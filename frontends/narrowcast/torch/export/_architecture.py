@@ -42,7 +42,7 @@ def build(content: dict[str, Any], **options: Any) -> Any:
         config = library.CONFIG_MAPPING[kind].from_dict(content)
         named = getattr(library, next(iter(config.architectures or ()), ""), None)
         if isinstance(named, type) and issubclass(named, library.PreTrainedModel):
-            return named._from_config(config, **options)
+            return named._from_config(config, **options)  # type: ignore[attr-defined]
         causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
         auto = library.AutoModelForCausalLM if causal else library.AutoModel
         return auto.from_config(config, trust_remote_code=False, **options)

@@ -1,7 +1,7 @@
 """Which of a model's weights inference engines take quantized, and what they would misread."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -69,11 +69,11 @@ def _text_modules(model: Any) -> set[Module] | None:
 
 def _linear_layers(model: Any) -> dict[str, str | None]:
     """By name: why readers would not take the layer quantized, or None."""
-    names, known = selection.names_in(model), is_pretrained(model)
-    text = _text_modules(model) if known else None
-    pinned = {*(model._keep_in_fp32_modules or ())} if known else set()
-    pinned |= {*(model._keep_in_fp32_modules_strict or ())} if known else set()
-    pairs = (model.all_tied_weights_keys if known else {}).items()
+    names = selection.names_in(model)
+    text = _text_modules(model) if is_pretrained(model) else None
+    lists = "_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"
+    pinned = {key for each in lists for key in getattr(model, each, None) or ()}
+    pairs = getattr(model, "all_tied_weights_keys", {}).items()
     tied = {name.removesuffix(".weight") for pair in pairs for name in pair}
 
     def why(layer: Module, name: str) -> str | None:
@@ -145,6 +145,11 @@ def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Ch
     modules = {} if model is None else dict(model.named_modules(remove_duplicate=False))
     rename, seen = Renamer(Module() if model is None else model), set()
     for key, shape in shapes.items():
+        if len(shape) > 2 and not _STACKED_EXPERTS.match(key):  # Older names, such as Granite's.
+            if renamed := stacked_experts({rename(key).name: shape}):
+                choice.left |= renamed | {key.rpartition(".")[0]: STACKED}
+            elif re.search("moe|expert", key):
+                choice.left[key.rpartition(".")[0]] = STACKED
         if not key.endswith(".weight") or len(shape) != 2 or _STACKED_EXPERTS.match(key):
             continue
         name, target = key.removesuffix(".weight"), rename(key)
@@ -176,10 +181,17 @@ def choose(
     shapes: Mapping[str, tuple[int, ...]],
     model: Module | None,
     form: Format,
-    skip: Sequence[str] = (),
+    skip: Sequence[str],
+    held: Collection[str],
 ) -> Choice:
-    """`shapes` are those of the stored tensors. Without a model, their names decide."""
+    """`shapes` are those of the stored tensors. Without a model, their names decide.
+
+    If any weights are `held` as codes already, no others are quantized.
+    """
     choice = _classify(shapes, model)
+    for name in list(choice.quantized) if held else ():
+        if f"{name}.weight" not in held:
+            choice.leave(name, "training kept it in high precision")
     names = [*choice.left, *choice.quantized]
     for pattern in skip if names else ():
         for name in _matching(pattern, names):
@@ -223,6 +235,18 @@ def some(names: Sequence[str]) -> str:
     return repr(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1)
 
 
+def unshared(groups: Iterable[Collection[str]], form: Format) -> Iterator[str]:
+    """Of layers that vLLM fuses, though they were quantized in different `groups`."""
+    together = {name: set(group) for group in groups for name in group}
+    apart = [name for name in together if {*fused_with(name, together)} - together[name]]
+    if apart and (form.scheme == "nvfp4" or form == ("tensor", VLLM)):
+        outcome = "misreads them" if form.scheme == "nvfp4" else "rounds them again"
+        yield (
+            f"vLLM runs {some(apart)} fused, under the largest of their tensor scales, and so "
+            f"{outcome}; block scaling and MXFP8 have no such scale"
+        )
+
+
 def cautions(choice: Choice, form: Format) -> Iterator[str]:
     """What a reader will refuse or get wrong, though the checkpoint follows its format."""
     shapes = choice.quantized
@@ -247,6 +271,8 @@ def cautions(choice: Choice, form: Format) -> Iterator[str]:
             )
     elif form.layout == TRANSFORMERS:
         yield f"vLLM names per-tensor scales differently; for it, pass layout={VLLM!r}"
+        if any(map(_EXPERT.search, shapes)):
+            yield "transformers takes experts with one scale a tensor only when it dequantizes"
     elif form.layout in (VLLM, MODELOPT):
         yield "this layout is for vLLM: transformers would load its codes without their scales"
     if form.layout in (TRANSFORMERS, VLLM):

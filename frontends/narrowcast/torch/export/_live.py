@@ -14,10 +14,11 @@ from torch.nn import Module
 from narrowcast.torch import _context
 from narrowcast.torch._convert import llama, selection
 from narrowcast.torch._convert.binding import binding_of
-from narrowcast.torch._host import HOST, device_capabilities, dtype_name
+from narrowcast.torch._functional import plain
+from narrowcast.torch._host import HOST, TorchHost, device_capabilities, dtype_name
 from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
-from narrowcast.torch.export._formats import VLLM, Format, check_rounding, named_recipe
+from narrowcast.torch.export._formats import Format, check_rounding, named_recipe
 from narrowcast.torch.export._output import ShardWriter, check_destination, staged
 from narrowcast.torch.export._source import Location
 from narrowcast.torch.export._wrappers import own_name, unwrapped
@@ -32,6 +33,13 @@ from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.prologue import PLAIN, Stacked
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.plan import Plan, Recipe, Setting
+
+
+class _Unblocking(TorchHost):
+    def constant(self, values: Any, dtype: str, like: Tensor) -> Tensor:
+        """Made straight on a GPU, it would wait for the stream."""
+        made = torch.tensor(values, dtype=getattr(torch, dtype), device="cpu")
+        return made.to(like.device, non_blocking=True)
 
 
 class _Product(NamedTuple):
@@ -64,7 +72,7 @@ class _Product(NamedTuple):
     def tensors(self, form: Format, keep_fnuz: bool) -> Iterator[tuple[str, Tensor]]:
         stored, cast, top = self.stored(), self.cast, 0
         if cast.element.fnuz and not keep_fnuz:
-            stored = recode.recode(HOST, cast, cast.adapted(False), stored)
+            stored = recode.recode(_Unblocking(), cast, cast.adapted(False), stored)
         for name, layer in self.layers.items():
             (rows, cols), high = layer.weight.shape, cast.block[0]
             scale = stored[1].narrow(0, top // high, cdiv(rows, high)) if high else stored[1]
@@ -193,26 +201,15 @@ class _View:
         for product in self.products:
             yield from product.tensors(self.form, keep_fnuz)
         for name, tensor in self.others.items():
-            tensor = tensor.detach()
-            yield name, tensor.dequantize() if isinstance(tensor, QuantizedTensor) else tensor
+            yield name, plain(tensor.detach())
 
     def config(self) -> dict[str, Any]:
         return self.form.config(list(self.choice.listed()))
 
     def warn(self, *notes: str) -> None:
         """Of these, and of scales that vLLM will not keep apart."""
-        own = (each.layers for each in self.products if not each.peers)
-        together = {name: set(layers) for layers in own for name in layers}
-        apart = [
-            name for name in together if {*_choice.fused_with(name, together)} - together[name]
-        ]
-        if apart and (self.form.scheme == "nvfp4" or self.form == ("tensor", VLLM)):
-            outcome = "misreads them" if self.form.scheme == "nvfp4" else "rounds them again"
-            notes += (
-                f"vLLM runs {_choice.some(apart)} fused, under the largest of their tensor scales, "
-                f"and so {outcome}; block scaling and MXFP8 have no such scale",
-            )
-        for note in notes:
+        groups = (each.layers for each in self.products if not each.peers)
+        for note in *notes, *_choice.unshared(groups, self.form):
             warnings.warn(note, ExportWarning, stacklevel=3)
 
 

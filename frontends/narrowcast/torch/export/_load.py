@@ -254,7 +254,7 @@ def _parameters_on_meta() -> Iterator[None]:
     """Buffers stay real: some, such as rotary frequencies, are in no checkpoint."""
     thread = threading.get_ident()
 
-    def hook(module: Module, name: str, parameter: Parameter) -> Parameter | None:
+    def hook(module: Module, name: str, parameter: Parameter) -> Any:
         if parameter.is_meta or threading.get_ident() != thread:
             return None
         return Parameter(parameter.to("meta"), parameter.requires_grad)

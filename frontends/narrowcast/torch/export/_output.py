@@ -94,7 +94,7 @@ def staged(out: Location, force: bool) -> Iterator[Path]:
         raise FileExistsError(f"another export is writing {os.fspath(out)!r}") from None
 
     def clear() -> None:
-        if old.exists() and not path.exists():  # Stopped between the two renames.
+        if old.exists() and not any(path.glob("*")):  # Stopped between the two renames.
             old.rename(path)
         for folder in new, old:
             shutil.rmtree(folder, ignore_errors=True)
@@ -177,7 +177,8 @@ class ShardWriter:
     def finish(self, config: dict[str, Any]) -> None:
         """The config comes last, so no reader would take an unfinished folder for a model."""
         self.flush()
-        count, files = len(self._shards), {}
+        count = len(self._shards)
+        files: dict[str, str] = {}
         for number, names in enumerate(self._shards):
             file = f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else WEIGHTS
             self._path(number).rename(self._folder / file)

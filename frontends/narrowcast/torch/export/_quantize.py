@@ -13,19 +13,23 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from narrowcast.torch._functional import plain
 from narrowcast.torch._host import HOST, default_device, dtype_name
 from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
 from narrowcast.torch.export._formats import BLOCK, Format, weight_cast
 from narrowcast.torch.export._output import ShardWriter, check_destination, copy_companion, staged
 from narrowcast.torch.export._source import Location, Source
+from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.formats import FLOAT_MAX
 from narrowcast_core.host import Arrays
+from narrowcast_core.layout import Layout
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.plan import Recipe
+from narrowcast_core.quantized import Quantized, recast
 
 _BAND = {"cpu": 1 << 20, "cuda": 1 << 26}
 """The elements quantized at once. The reference takes about 40 bytes for each."""
@@ -49,7 +53,7 @@ class Report:
         layers: each quantized layer's `name`, `shape` and relative L2 `error`.
         left: the layers that the config lists as unquantized, each with the reason.
         warnings: what a reader will refuse or misread.
-        source_bytes, bytes: the tensors' size, before and after.
+        source_bytes, bytes: the tensors' size, in high precision and as written.
     """
 
     out: Path
@@ -83,15 +87,15 @@ class _Quantizer:
                 )
             low, high = map(float, torch.aminmax(weight))
             if not math.isfinite(high - low):
-                raise ValueError(
-                    f"the weight of {name!r} holds an inf or a NaN; the model is broken"
-                )
+                raise _broken(name)
             self._maxima[name] = max(-low, high)
         return self._maxima[name]
 
     def __call__(self, name: str, weight: Tensor) -> tuple[Arrays, float]:
         """The stored arrays, and their error. Layers that engines fuse share a tensor scale."""
         cast, amax = self._cast, None
+        if isinstance(weight, QuantizedTensor):
+            return self._keep(name, weight._unwrap())
         self._amax(name)
         if cast.amax_block:
             shared = max(map(self._amax, _choice.fused_with(name, self._choice.quantized)))
@@ -106,6 +110,24 @@ class _Quantizer:
         codes, scales, tensor_scales = zip(*parts, strict=True)
         scale = torch.cat(scales) if cast.block[0] else scales[0]
         return (torch.cat(codes), scale, tensor_scales[0]), lost / whole if whole else 0.0
+
+    def _keep(self, name: str, q: Quantized) -> tuple[Arrays, float]:
+        """Codes that training stored. Only FNUZ ones can change."""
+        if q.cast.storage("fnuz") != self._cast.storage() or q._layout.transposed:
+            raise UnsupportedError(
+                f"{name!r} is stored as {q.cast.format} in blocks of {q.cast.block}, and this "
+                "recipe would round it again; export under the recipe that it was trained with"
+            )
+        kept = recast(q, Layout(self._cast))
+        before, after = (each.dequantize(torch.float32) for each in (q, kept))
+        whole = _norm(before)
+        if not math.isfinite(whole):
+            raise _broken(name)
+        return kept._stored[:3], _norm(after - before) / whole if whole else 0.0
+
+
+def _broken(name: str) -> ValueError:
+    return ValueError(f"the weight of {name!r} holds an inf or a NaN; the model is broken")
 
 
 def _norm(x: Tensor) -> float:
@@ -126,11 +148,12 @@ def _choose(source: Source, form: Format, skip: list[str]) -> tuple[Choice, list
     except UnsupportedError as error:
         notes.append(f"{error}, so only layers with Llama's usual names were quantized")
     shapes = {name: entry.shape for name, entry in source.entries.items()}
-    choice = _choice.choose(shapes, model, form, skip)
+    choice = _choice.choose(shapes, model, form, skip, source.held)
     if not choice.quantized:
         stored = (item for item in choice.left.items() if f"{item[0]}.weight" in shapes)
         example = next((f"; {name!r}, for one, is left: {why}" for name, why in stored), "")
         raise UnsupportedError(f"{where} has no layer that engines take quantized{example}")
+    notes += _choice.unshared(([name] for name in choice.quantized if source.held), form)
     return choice, [*notes, *_choice.cautions(choice, form)]
 
 
@@ -198,7 +221,7 @@ def quantize_checkpoint(
                     for item in form.tensors(name, cast, stored, tensor.shape[1]):
                         writer.add(*item)
                 else:
-                    writer.add(key, tensor)
+                    writer.add(key, plain(tensor))
                 source_bytes += tensor.nbytes
                 bar.update(tensor.numel())
             writer.flush()

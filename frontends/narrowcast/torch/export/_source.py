@@ -1,5 +1,6 @@
 """A Hugging Face model's files: finding them, checking them, and reading a tensor at a time."""
 
+import importlib.metadata
 import json
 import os
 import zipfile
@@ -12,6 +13,8 @@ import torch
 from torch import Tensor
 
 from narrowcast._extras import require
+from narrowcast.torch._saving import weights as stored
+from narrowcast_core.stored_format import ARRAYS, Header
 
 Location: TypeAlias = str | os.PathLike[str]
 
@@ -68,7 +71,7 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 
 def _is_hub_name(source: Location) -> bool:
-    from huggingface_hub.utils import validate_repo_id
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
 
     if not isinstance(source, str) or ("/" in source and Path(source).parent.is_dir()):
         return False
@@ -110,6 +113,8 @@ def locate(source: Location) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a folder or a Hub name; got {type(source).__name__}")
     require("export", "safetensors", "transformers", "huggingface_hub")
+    if int((version := importlib.metadata.version("transformers")).partition(".")[0]) < 5:
+        raise ImportError(f"transformers {version} is too old; install narrowcast[export]")
     path = Path(source).expanduser()
     if os.fspath(source) and path.is_dir():
         return path
@@ -178,7 +183,21 @@ class Source:
                     self.entries[name] = Entry(shard, shape)
         if lost := next((name for name in named if name not in self.entries), None):
             raise ValueError(f"the index puts {lost!r} in {named[lost]!r}, which does not hold it")
+        self.held: dict[str, dict[str, Entry]] = {}
+        """The weights that are in narrowcast's own stored format, each with its arrays."""
+        for name in list(self.entries):
+            if name + stored.HEADER in self.entries and name in self.entries:
+                self._join(name)
         self.close()
+
+    def _join(self, name: str) -> None:
+        key = name + stored.HEADER
+        shape = Header.decode(stored.as_bytes(self.read(key)), key).spec.shape
+        beside = [
+            each for each in (key, *(f"{name}.{end}" for end in ARRAYS)) if each in self.entries
+        ]
+        self.held[name] = {name: self.entries[name]} | {x: self.entries.pop(x) for x in beside}
+        self.entries[name] = self.entries[name]._replace(shape=shape)
 
     def _listing(self) -> tuple[list[str], dict[str, str]]:
         for weights in _WEIGHT_FILES:
@@ -210,7 +229,12 @@ class Source:
 
     def read(self, name: str) -> Tensor:
         """It may map the file, so copy what is to be kept."""
-        shard = self.entries[name].shard
+        if name not in self.held:
+            return self._read(name, self.entries[name].shard)
+        arrays = {key: self._read(key, entry.shard) for key, entry in self.held[name].items()}
+        return stored.all_joined(arrays)[name]  # type: ignore[no-any-return]
+
+    def _read(self, name: str, shard: str) -> Tensor:
         tensor = self._open(shard).read(name)
         self._mapped += tensor.nbytes
         if self._mapped > _MAPPED_BYTES and shard.endswith(".safetensors"):
@@ -240,5 +264,5 @@ class Source:
         ]
 
     def files(self) -> list[Path]:
-        shards = {entry.shard for entry in self.entries.values()}
+        shards, _ = self._listing()
         return [*(self.folder / name for name in (CONFIG, *shards)), *self.companions()]
