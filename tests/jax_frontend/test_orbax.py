@@ -15,7 +15,7 @@ from jax_support import amaxes, assert_equal, layer, quantizers
 from narrowcast.recipe import DelayedScaling
 from narrowcast_backends import dispatch
 from narrowcast_core.recipes import RECIPES
-from support import STEADY, normal
+from support import ROOT, STEADY, normal
 
 XS, W = normal(4, 8, 16) * np.float32([1, 8, 2, 4])[:, None, None], normal(16, 8) / 4
 TX = te.with_master_weights(optax.sgd(0.01, momentum=0.9))
@@ -150,6 +150,20 @@ def test_codes_and_scales_mean_the_same_on_another_vendor():
     assert amaxes(after.x.amax_history) == [top, top]
 
 
+def test_version_1_still_loads():
+    """It has a kernel, that kernel under three recipes, and the state after a step on ones * 3."""
+    kernels = dict.fromkeys(("original", "delayed", "mxfp8", "nvfp4"), W)
+    like = {"kernels": kernels, "fp8_metas": contents(None, 4)["fp8_metas"]}
+    found = te.restore(ROOT / "tests" / "data" / "orbax-version-1", like)
+    original = np.asarray(found["kernels"].pop("original"))
+    for name, values in found["kernels"].items():
+        cast = STEADY[name].plan().fprop.rhs.standalone()
+        np.testing.assert_array_equal(values, oracle.quantize(original.T, cast)[-1].T)
+    state = found["fp8_metas"]
+    assert amaxes(state["x_amax_history"]) == [3, 3]
+    np.testing.assert_allclose([*state["x_scale"], state["fitted_to"][0]], [448 / 3, 448])
+
+
 def test_what_does_not_fit_is_refused(tmp_path):
     like = contents("current")
     ((key, arrays),) = serialization.to_state_dict(like)["params"]["kernel"].items()
@@ -170,7 +184,6 @@ def test_what_does_not_fit_is_refused(tmp_path):
         te.restore(like | {"step": 3}, like)
     assert_equal(te.restore(like | {"step": 3}, like, partial=True), like)
     folder = save(tmp_path / "run", like)
-    for file in folder.glob("**/d/*"):
-        file.write_bytes(file.read_bytes()[:20])
+    (folder / "_METADATA").write_bytes((folder / "_METADATA").read_bytes()[:99])
     with pytest.raises(ValueError, match="is damaged"):
         te.restore(folder, like)

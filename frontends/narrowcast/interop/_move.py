@@ -101,7 +101,7 @@ def _regrouped(
 
 
 def _state_paths(scales: Scales, state: Flat) -> list[dict[str, Path]]:
-    """For each Flax layer, where the parts of the product's state are. None, if it has no state."""
+    """For each Flax layer, where the parts of the product's state are. Empty, without state."""
     names = _state.variable_names(scales.suffix)
     found = [{part: (*path, name) for part, name in names.items()} for path in scales.layers]
     return found if all(path in state for each in found for path in each.values()) else []
@@ -129,9 +129,9 @@ def torch_to_flax(module: torch.nn.Module, layer: Any, variables: Any = None) ->
             value = _rows.to_flax(value, like.shape, link.summed)
             new[path] = _restore.fitted("/".join(path), value, like)
     for scales in pairing.scales:
-        values = _scales.to_flax(scales.module._scaling[_rows_of(scales)].cpu())
+        arrays = _scales.to_flax(scales.module._scaling[_rows_of(scales)].cpu())
         for part, path in itertools.chain(*map(dict.items, _state_paths(scales, state))):
-            new[path] = _restore.fitted_state(path[-1], values[part], state[path])
+            new[path] = _restore.fitted_state(path[-1], arrays[part], state[path])
 
     def filled(tree: Any) -> Any:
         def value(keys: Any, x: Any) -> Any:

@@ -18,6 +18,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from narrowcast.jax._layers.products import Product
 from narrowcast.jax._operands import as_operand
 from narrowcast.jax._quantized import Quantized, is_quantized
+from narrowcast_core.plan import Setting
 
 
 class _Whole(Quantized):
@@ -38,12 +39,10 @@ def promote_dtype(*operands: Any, dtype: Any = None, inexact: bool = True) -> li
     return [None if x is None else as_operand(x, dtype) for x in operands]
 
 
-def is_hooked(layer: Any) -> bool:
-    """Whether one of Flax's own dense layers has our product."""
-    made = getattr(layer, "dot_general_cls", None)
-    if made is not None:
-        return isinstance(made, type) and issubclass(made, Product)
-    return isinstance(layer.dot_general, Product)
+def hooked_setting(layer: Any) -> Setting | None:
+    """The recipe of one of Flax's own dense layers, if it has our product."""
+    kind = getattr(layer, "dot_general_cls", None) or type(layer.dot_general)
+    return kind._bound if isinstance(kind, type) and issubclass(kind, Product) else None
 
 
 def _for_reader(q: Any) -> Any:
@@ -52,7 +51,7 @@ def _for_reader(q: Any) -> Any:
     if module is None or not is_quantized(q):
         return q
     if isinstance(module, nn.Dense | nn.DenseGeneral):
-        if not is_hooked(module):
+        if not hooked_setting(module):
             return q.dequantize()
         # Flax's attention has no way to pass this on. The module is a copy made for this `apply`.
         object.__setattr__(module, "promote_dtype", promote_dtype)
@@ -91,7 +90,7 @@ class _ByLeaf:
 
     def _around(self, array: Any, **changes: Any) -> Any:
         """The box that an array in its place has."""
-        return self._original(**_fields(self) | {"value": array} | changes)
+        return self._original(**_fields(self, value=array, **changes))
 
     def unbox(self, apply_constraint: bool = True) -> Any:
         def constrain(leaf: Any, spec: PartitionSpec) -> Any:
@@ -124,15 +123,15 @@ class LogicallyPartitioned(_ByLeaf, nn.LogicallyPartitioned):
 _OURS = Kernel, Partitioned, LogicallyPartitioned
 
 
-def _fields(box: Any) -> dict[str, Any]:
-    return {field.name: getattr(box, field.name) for field in dataclasses.fields(box)}
+def _fields(box: Any, **changes: Any) -> dict[str, Any]:
+    return {field.name: getattr(box, field.name) for field in dataclasses.fields(box)} | changes
 
 
 def boxed(like: Any, q: Quantized, stock: bool) -> Any:
     """`q`, in the place of the kernel `like`, which may have a box."""
     for ours in Partitioned, LogicallyPartitioned:
         if type(like) in (ours, ours._original):
-            return ours(**_fields(like) | {"value": q})
+            return ours(**_fields(like, value=q))
     if isinstance(like, meta.AxisMetadata):
         return like.replace_boxed(q)
     return Kernel(q) if stock else q

@@ -29,7 +29,8 @@ def _attached(tree: Any, arrays: Any) -> Any:
     """`tree`, with the leaves of `arrays`: as their handles, for its quantized tensors."""
     leaves, structure = jax.tree.flatten(tree, is_quantized)
     pairs = zip(leaves, jax.tree.leaves(arrays), strict=True)
-    return structure.unflatten(replace(x, _handle=a) if is_quantized(x) else a for x, a in pairs)
+    attached = [replace(x, _handle=a) if is_quantized(x) else a for x, a in pairs]
+    return jax.tree.unflatten(structure, attached)
 
 
 def only_gradient(both: Callable[..., Any], has_aux: bool) -> Callable[..., Any]:

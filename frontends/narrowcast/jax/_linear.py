@@ -176,10 +176,8 @@ def over_last_axis(form: Form, operands: Arrays, sets: Sequence[Any], rng: Array
         x, w, bias, w2, *rest = operands
         x = dequantized(x) if form.norm else x
         x = _arrange.matrix(x, range(x.ndim - 1), [x.ndim - 1], transposed=False)
-        w, w2 = (
-            None if each is None else _arrange.matrix(each, [0], range(1, each.ndim), True)
-            for each in (w, w2)
-        )
+        w = _arrange.matrix(w, [0], range(1, w.ndim), transposed=True)
+        w2 = None if w2 is None else _arrange.matrix(w2, [0], [1], transposed=True)
         bias = None if bias is None else bias.reshape(w.shape[1])
         apart = form.residual and is_quantized(x)
         chain = form._replace(residual=False) if apart else form

@@ -141,16 +141,15 @@ def with_master_weights(inner: Any) -> Any:
         master = optax.apply_updates(state.master, steps)
 
         leaves, structure = jax.tree.flatten(params, is_quantized)
-        plain = with_arrays(lambda _: 0.0, params)
-        # Checks that the trees agree. What is not delayed state is passed over.
-        following = _state.next_state(jax.tree.map(lambda _, g: g, plain, gradients), plain)
+        plain = with_arrays(lambda _: 0.0, params)  # The gradients' tree.
+        following = _state.next_state(gradients, plain)
         trained = zip(*map(jax.tree.leaves, (steps, state.master, master)), strict=True)
         parts = map(jax.tree.leaves, (_state.is_part(plain), following))
         updates = [
             Replacement(value) if is_state else _update(p, *next(trained))
             for p, is_state, value in zip(leaves, *parts, strict=True)
         ]
-        return structure.unflatten(updates), MasterWeightsState(master, inner_state)
+        return jax.tree.unflatten(structure, updates), MasterWeightsState(master, inner_state)
 
     _in_use.add(update)
     return optax.GradientTransformationExtraArgs(init, update)

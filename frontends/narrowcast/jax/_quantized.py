@@ -11,6 +11,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Any, NoReturn
 
 import jax
@@ -190,17 +191,19 @@ class Quantized(quantized.Quantized):
         named, layout = dict(zip("rc", sides, strict=True)), self._layout
         first, second = ("cr", "rc") if layout.transposed else ("rc", "cr")
         labels = *stored_labels(layout.first, first), *stored_labels(layout.second, second)
-        shapes, specs = Header.of(self).stored(), []
-        for i, (letters, due) in enumerate(zip(labels, shapes, strict=True)):
-            codes, own = shapes[i - i % 3], entries[: len(self._stack)]
-            for letter, size in zip(letters, due.shape, strict=True) if due and codes else ():
-                entry = named.get(letter)
-                if mesh is not None:
-                    splits = size % _devices(mesh, entry) == 0
-                else:
-                    splits = i % 3 == 0 or (letter, size) == (labels[i - i % 3][0], codes.shape[0])  # type: ignore[union-attr]
-                own.append(entry if splits else None)
-            specs.append(due and PartitionSpec(*own))
+        sizes = dict(zip("rc", quantized.as_matrix(self._spec.shape, self._split), strict=True))
+
+        def entry(name: str, letter: str, size: int) -> Any:
+            given = named.get(letter)
+            if mesh is not None:
+                return None if size % _devices(mesh, given) else given
+            return given if name.endswith("codes") or size == sizes.get(letter) else None
+
+        stack = entries[: len(self._stack)]
+        specs = [
+            due and PartitionSpec(*stack, *map(entry, repeat(name), letters, due.shape))
+            for name, letters, due in zip(ARRAYS, labels, Header.of(self).stored(), strict=True)
+        ]
         handle = None if self._handle is None else PartitionSpec(*entries)
         return replace(self, _stored=tuple(specs), _handle=handle)
 
@@ -248,12 +251,12 @@ def converted(x: Any, layout: Layout, split: int, depth: int = 0) -> Quantized:
 
 
 def arrays_of(q: Quantized) -> dict[str, Array]:
-    return {name: x for name, x, due in zip(ARRAYS, q._stored, _present(q), strict=True) if due}
+    return {name: q._stored[i] for i, name in _present(q._layout)}
 
 
-def _present(q: Quantized) -> list[bool]:
-    casts = q._layout.first, q._layout.second
-    return [bool(c) and (i < 2 or c.scale == "nvfp4") for c in casts for i in range(3)]  # type: ignore[union-attr]
+@functools.lru_cache(maxsize=256)
+def _present(layout: Layout) -> list[tuple[int, str]]:
+    return [(i, ARRAYS[i]) for i, spec in enumerate(layout.stored(1, 1)) if spec]
 
 
 def assemble(header: Header, arrays: Mapping[str, Array], handle: Array = None) -> Quantized:

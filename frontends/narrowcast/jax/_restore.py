@@ -173,7 +173,7 @@ def restore(source: Any, like: Any, *, partial: bool = False) -> Any:
         found = _parsed(name, stored[path]) if path in stored else _fresh(path[-1], x)
         return (fitted_state if path and _is_state(path, wanted) else fitted)(name, found, x)
 
-    return structure.unflatten(value(path_of(keys), x) for keys, x in leaves)
+    return jax.tree.unflatten(structure, [value(path_of(keys), x) for keys, x in leaves])
 
 
 def _to_state_dict(q: Quantized) -> dict[str, Any]:

@@ -36,10 +36,11 @@ def _uses(module: Any) -> dict[str, _Use]:
     kernels, batched, bound = {}, 0, None
     if isinstance(module, Layer):
         kernels = module._kernels()
-    elif isinstance(module, nn.Dense | nn.DenseGeneral) and _boxes.is_hooked(module):
+    elif isinstance(module, nn.Dense | nn.DenseGeneral) and (
+        bound := _boxes.hooked_setting(module)
+    ):
         kernels = {"kernel": len(as_tuple(getattr(module, "axis", -1)))}
         batched = len(getattr(module, "batch_dims", ()))
-        bound = (module.dot_general_cls or module.dot_general)._bound
     return {
         "/".join((*module.path, name)): _Use(
             _content(module.get_variable("params", name)).shape, batched, summed, bound
@@ -95,7 +96,7 @@ def quantize_params(
         raise ValueError("variables must be all that apply takes, as in {'params': ...}")
     if any(isinstance(x, Recipe) for x in inputs):
         raise TypeError("the model's inputs follow its variables; pass the recipe as recipe=")
-    options = {"rngs": {"params": jax.random.key(0)}, "mutable": True} | options
+    options = {"rngs": {"params": jax.random.key(0)}, "mutable": True, **options}
     uses = _find(lambda variables: model.apply(variables, *inputs, **options), variables)
     names = _weights.chosen(uses, skip)
 

@@ -24,7 +24,7 @@ def _kernels(layer: Any) -> dict[str, tuple[int, int]]:
     if isinstance(layer, Layer):
         features = {"wi_kernel": 2, "kernel": len(as_tuple(getattr(layer, "features", 1)))}
         return {name: (n, features.get(name, 1)) for name, n in layer._kernels().items()}
-    if isinstance(layer, nnx.Linear | nnx.LinearGeneral) and _boxes.is_hooked(layer):
+    if isinstance(layer, nnx.Linear | nnx.LinearGeneral) and _boxes.hooked_setting(layer):
         return {"kernel": (len(as_tuple(layer.in_features)), len(as_tuple(layer.out_features)))}
     return {}
 
@@ -53,7 +53,8 @@ def quantize_params(
             f"model must be an NNX module; got a {type(model).__name__}. For Linen, use "
             "narrowcast.jax.flax.quantize_params"
         )
-    found, others = {}, []
+    found: dict[str, tuple[Any, str]] = {}
+    others = []
     for path, layer in nnx.iter_modules(model):
         kernels = _kernels(layer)
         found |= {"/".join(map(str, (*path, name))): (layer, name) for name in kernels}
@@ -63,10 +64,8 @@ def quantize_params(
     changes = []
     for layer, name in (found[n] for n in sorted(names) if id(getattr(*found[n])) not in spared):
         kernel, (summed, features) = getattr(layer, name).get_value(), _kernels(layer)[name]
-        if isinstance(layer, Layer) or recipe:
-            setting = _weights.setting_for(recipe, emulate)
-        else:
-            setting = (getattr(layer, "dot_general_cls", None) or layer.dot_general)._bound
+        bound = None if isinstance(layer, Layer) or recipe else _boxes.hooked_setting(layer)
+        setting = bound or _weights.setting_for(recipe, emulate)
         depth = kernel.ndim - summed - features
         changes.append((layer, name, _weights.stored(kernel, setting, training, summed, depth)))
     for layer, name, q in changes:
