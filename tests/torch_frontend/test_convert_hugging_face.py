@@ -195,6 +195,21 @@ def test_saving_and_copying(tmp_path):
     assert_equal([step(each) for each in copies], [step(model)] * 2)
 
 
+@pytest.mark.parametrize("quantize", [False, True])
+def test_loading_what_save_pretrained_wrote(quantize, tmp_path):
+    def converted(device):
+        model = build(tie_word_embeddings=True).to(device)
+        return te.convert(model, STEADY["delayed"], emulate=True, quantize_weights=quantize)
+
+    model, loaded, assigned = converted(DEVICE), converted(DEVICE), converted("meta")
+    step(model)
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    te.checkpoints.load(tmp_path / "model.safetensors.index.json", loaded)
+    assigned.load_state_dict(model.state_dict(), assign=True)
+    assert_equal([loaded.state_dict(), assigned.state_dict()], [model.state_dict()] * 2)
+    assert_equal(step(loaded), step(model))
+
+
 def test_trainer_learns_and_resumes(tmp_path):
     def train(resume=None):
         model = convert(build(), "delayed")

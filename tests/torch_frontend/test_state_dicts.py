@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 import narrowcast as nc
 import narrowcast.torch as te
@@ -162,6 +164,15 @@ def test_converted_layers_and_ours_load_each_others_state():
     ours.load_state_dict(source.state_dict())
     converted.load_state_dict(snapshot(ours), assign=True)
     assert_equal([ours.state_dict(), converted.state_dict()], [source.state_dict()] * 2)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_fills_the_model_in_place(tmp_path):
+    source, model = stored("mxfp8"), stored("mxfp8", other_mlp)
+    step(source, "delayed", randn(7, 32))
+    dcp.save(get_model_state_dict(source), checkpoint_id=tmp_path)
+    dcp.load(get_model_state_dict(model), checkpoint_id=tmp_path)
+    assert_equal(model.state_dict(), source.state_dict())
 
 
 def test_tied_weights_through_safetensors(tmp_path):

@@ -173,7 +173,7 @@ def read(path: Path, fnuz: bool) -> tuple[Any, bool]:
     with path.open("rb") as file:
         start = file.read(48)
     try:
-        if path.name.endswith(".index.json"):
+        if path.name.lower().endswith(".index.json"):
             return _read_shards(path, fnuz), False
         if start[8:9] == b"{":
             return _read_safetensors(path)

@@ -70,7 +70,7 @@ class Codes(Tensor):
         values = self._values().dequantize(dtype=dtype)  # type: ignore[call-arg]
         return values.detach()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.as_subclass(Tensor))
 
     def __format__(self, spec: str) -> str:
