@@ -121,7 +121,7 @@ def _alone(name: str, layer: Any, recipe: Recipe | None) -> _Product | None:
     if not isinstance(layer, Scaled) or (setting := _setting(layer, recipe)) is None:
         return None
     setting = setting.for_layer(layer._product_names()["weight"])  # type: ignore[operator]
-    return _planned({name: layer}, device_capabilities(layer._scaling.device).admit(setting), layer)
+    return _planned({name: layer}, device_capabilities(layer.weight.device).admit(setting), layer)
 
 
 def _as_trained(modules: dict[str, Module], recipe: Recipe | None) -> list[_Product]:
