@@ -120,8 +120,9 @@ def _alone(name: str, layer: Any, recipe: Recipe | None) -> _Product | None:
         return _Product({name: layer}, layer.weight._layout.first)
     if not isinstance(layer, Scaled) or (setting := _setting(layer, recipe)) is None:
         return None
+    weight: Any = layer.weight
     setting = setting.for_layer(layer._product_names()["weight"])  # type: ignore[operator]
-    return _planned({name: layer}, device_capabilities(layer.weight.device).admit(setting), layer)
+    return _planned({name: layer}, device_capabilities(weight.device).admit(setting), layer)
 
 
 def _as_trained(modules: dict[str, Module], recipe: Recipe | None) -> list[_Product]:
