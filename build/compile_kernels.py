@@ -29,8 +29,10 @@ from narrowcast_backends.rocm.targets import TARGETS as AMD
 from narrowcast_backends.target import Target
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.host import Spec, Specs
+from narrowcast_core.layout import Layout
 from narrowcast_core.numerics.activations import from_name
 from narrowcast_core.numerics.delayed import GRAD, INPUT, WEIGHT, History
+from narrowcast_core.numerics.narrow import scale_spec
 from narrowcast_core.numerics.norms import Norm
 from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
@@ -46,7 +48,9 @@ from narrowcast_core.ops.prologue import (
     Stacked,
 )
 from narrowcast_core.ops.quantize import KEY, Quantize
+from narrowcast_core.ops.rescale import Rescale
 from narrowcast_core.ops.rope import Packing, Rope
+from narrowcast_core.ops.step import SETTINGS, Operands, Step
 from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 from narrowcast_core.recipes import RECIPES
@@ -144,8 +148,29 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     yield "residual", Apply(Added()), (MATRIX, MATRIX)
     qkv, table = Spec((SIZE, 48, 128), "bfloat16"), Spec((SIZE, 128), "float32")
     yield "rope", Rope(packing=Packing(1, 32, 8)), (qkv, table, table)
+    yield from _optimizer_cases(arch, everything)
     if everything:
         yield "rope backward", Rope(interleaved=True, transposed=True), (qkv, table, table)
+
+
+def _step(layout: Layout | None, master: str, moments: str) -> tuple[Op, Specs]:
+    shape = MATRIX.shape if layout else (SIZE * SIZE,)
+    grad, states = Spec(shape, "bfloat16"), [Spec(shape, d) for d in (master, moments, moments)]
+    held = [each for state in states for each in (state, scale_spec(state))]
+    codes = layout.stored(SIZE, SIZE) if layout else ()
+    operands = Operands(grad, SETTINGS, None if layout else grad, *held, *codes)
+    return Step("adam", layout, penalized=False), operands
+
+
+def _optimizer_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
+    yield "step", *_step(None, "int16", "bfloat16")
+    for name in RECIPES if everything else ("block",):
+        layout = Layout.of_weight(Capabilities(arch).resolve(RECIPES[name], emulate=True), True)
+        yield f"{name} step", *_step(layout, "float32", "float32")
+    if everything:
+        yield "step, master weights", *_step(None, "float32", "float32")
+        yield "step, FP8 moments", *_step(None, "float32", "uint8")
+        yield "rescale", Rescale(), (Spec((1,), "float32"), Spec((1,), "int32"), MATRIX, MATRIX)
 
 
 def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
@@ -156,12 +181,16 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         names = {"e4m3": "fp8", "e5m2": "bf8"} if arch in AMD else {}
         lhs, rhs = (names.get(c.format[:4], c.format) for c in (op.product.lhs, op.product.rhs))
         return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
-    if kernel == "amax_kernel":
+    if kernel in ("amax_kernel", "encode_master_kernel"):
         return [_for(_WIDE_LOAD, arch)]
     if kernel == "transpose_kernel":
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel in ("rope_kernel", "apply_kernel", "normalize_kernel", "norm_gradient_kernel"):
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
+    if kernel in ("step_kernel", "rescale_kernel"):
+        return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
+    if kernel == "step_codes_kernel":
+        return [_for(_WIDE_LOAD, arch), _for(_DIVISION, arch)]
     if kernel == "dequantize_kernel":
         return [_for(_WIDE_STORE, arch)]
     if kernel != "quantize_kernel" or not isinstance(op, Quantize):

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from narrowcast.torch import optimizers
+from narrowcast.torch import _upload, optimizers
 from narrowcast.torch.optimizers import FusedAdam, FusedSGD, multi_tensor_applier
 from torch_support import DEVICE, assert_equal, error, randn
 
@@ -228,6 +228,16 @@ def test_arrays_may_move_between_steps():
         with pytest.raises(RuntimeError, match="inplace"):
             stale.sum().backward()
     torch.testing.assert_close(members(ours), members(stock))
+
+
+def test_under_capture_a_table_is_patched_from_what_was_last_sent(monkeypatch):
+    used, fresh = (_upload.Mirror(torch.int64, DEVICE) for _ in range(2))
+    sent, values = used.holding([1, 2, 3]), [1, 2**62 + 1, 0]
+    assert used.holding([1, 2, 3]) is sent
+    monkeypatch.setattr(_upload, "is_capturing", lambda device: True)
+    monkeypatch.setattr(_upload, "upload", None)
+    assert used.holding(values).tolist() == fresh.holding(values).tolist() == values
+    assert sent.tolist() == [1, 2, 3]
 
 
 def test_a_write_to_the_weight_reaches_its_master():

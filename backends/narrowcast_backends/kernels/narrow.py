@@ -54,7 +54,11 @@ def address(
 ) -> tl.tuple:
     DTYPE: tl.constexpr = HOW.dtype
     c = tl.arange(0, COLS)[None, :]
-    return batch.pointer(entry, DTYPE, HOW.aligned) + start[:, None] + c, c < length[:, None]
+    pointers = batch.pointer(entry, DTYPE, HOW.aligned) + start[:, None] + c
+    inside = c < length[:, None]
+    if HOW.aligned:  # Triton 3.9 cannot tell, and would load one value at a time.
+        pointers, inside = tl.multiple_of(pointers, [1, 16]), tl.max_constancy(inside, [1, 16])
+    return pointers, inside
 
 
 @triton.jit

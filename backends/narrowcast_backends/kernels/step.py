@@ -96,7 +96,7 @@ def _write(
     top: tl.tensor, left: tl.tensor, rows: tl.tensor, cols: tl.tensor,
     HELD: tl.constexpr, GATHERS: tl.constexpr, ENCODES: tl.constexpr, ALIGNED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One copy's part in a launch."""
+    """One copy's part in a launch. The one that gathers is the first."""
     COPY: tl.constexpr = HELD.copy
     CAST: tl.constexpr = COPY.cast
     E: tl.constexpr = CAST.element
@@ -137,37 +137,65 @@ def _write(
 
 
 @triton.jit
+def _write_copies(
+    v: tl.tensor, addresses: tl.tensor, maxima: tl.tensor, sizes: tl.tensor,
+    top: tl.tensor, left: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    FIRST: tl.constexpr, SECOND: tl.constexpr,
+    GATHERS: tl.constexpr, ENCODES: tl.constexpr, ALIGNED: tl.constexpr,
+) -> None:  # fmt: skip
+    _write(v, addresses, maxima, sizes, top, left, rows, cols, FIRST, GATHERS, ENCODES, ALIGNED)
+    if SECOND is not None:
+        _write(
+            v, addresses, maxima, sizes, top, left, rows, cols, SECOND, GATHERS, ENCODES, ALIGNED
+        )
+
+
+@triton.jit
 def step_codes_kernel(
     table: tl.tensor, maxima: tl.tensor, records: tl.tensor, count: tl.tensor,
-    HOW: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr,
-    UPDATES: tl.constexpr, SPANS: tl.constexpr,
+    HOW: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, SPANS: tl.constexpr,
     STRIP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Both launches. A tile that registers cannot hold is updated in strips, and read again."""
+    """A tile that the registers cannot hold is updated in strips, and read back from the cache."""
     tile, addresses, sizes, k, due = _begin(table, records, count, 4)
-    if not UPDATES and not SPANS:
-        due &= _has_moved(maxima, sizes, FIRST) | _has_moved(maxima, sizes, SECOND)
     if due:
         rows, cols = tl.load(sizes).to(tl.int32), batch.size(sizes + 1, HOW.aligned).to(tl.int32)
         top, left = tiles.corner(tile, cols, ROWS, COLS)
         start, length = _run(top, left, rows, cols, ROWS)
-        if UPDATES and STRIP == ROWS:
+        if STRIP == ROWS:
             v = adam.update(addresses, k, start, length, COLS, HOW)
         else:
-            if UPDATES:
-                for down in range(0, ROWS, STRIP):
-                    strip, strip_length = _run(top + down, left, rows, cols, STRIP)
-                    adam.update(addresses, k, strip, strip_length, COLS, HOW)
-                tl.debug_barrier()
+            for down in range(0, ROWS, STRIP):
+                strip, strip_length = _run(top + down, left, rows, cols, STRIP)
+                adam.update(addresses, k, strip, strip_length, COLS, HOW)
+            tl.debug_barrier()
             STORED: tl.constexpr = HOW.master
             v = narrow.load(addresses + MASTER, start, length, COLS, STORED)
-        ENCODES: tl.constexpr = not UPDATES or not SPANS
-        ALIGNED: tl.constexpr = HOW.aligned
-        _write(v, addresses, maxima, sizes, top, left, rows, cols, FIRST, UPDATES, ENCODES, ALIGNED)
-        if SECOND is not None:
-            _write(
+        _write_copies(
+            v, addresses, maxima, sizes, top, left, rows, cols,
+            FIRST, SECOND, True, not SPANS, HOW.aligned,
+        )  # fmt: skip
+
+
+@triton.jit
+def encode_master_kernel(
+    table: tl.tensor, maxima: tl.tensor, records: tl.tensor, count: tl.tensor,
+    STORED: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, SPANS: tl.constexpr,
+    TILES: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    group, addresses, sizes, _, due = _begin(table, records, count, 4)
+    if not SPANS:
+        due &= _has_moved(maxima, sizes, FIRST) | _has_moved(maxima, sizes, SECOND)
+    if due:
+        rows, cols = tl.load(sizes).to(tl.int32), batch.size(sizes + 1, STORED.aligned).to(tl.int32)
+        end = tl.minimum((group + 1) * TILES, tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS))
+        for tile in range(group * TILES, end):
+            top, left = tiles.corner(tile, cols, ROWS, COLS)
+            start, length = _run(top, left, rows, cols, ROWS)
+            v = narrow.load(addresses + MASTER, start, length, COLS, STORED)
+            _write_copies(
                 v, addresses, maxima, sizes, top, left, rows, cols,
-                SECOND, UPDATES, ENCODES, ALIGNED,
+                FIRST, SECOND, False, True, STORED.aligned,
             )  # fmt: skip
 
 
@@ -187,7 +215,8 @@ def _tile(copies: list[Held], target: Target) -> Tile:
     tile = batch.tile(target, 64 if any(held.turned for held in copies) else 32)
     blocks = [held.copy.cast.block[:: -1 if held.turned else 1] for held in copies]
     rows, cols = map(max, zip(tile[:2], *blocks, strict=True))
-    return tile if (rows, cols) == tile[:2] else target.tiles.quantize_large
+    large = target.tiles.quantize_large
+    return tile._replace(registers=large.registers) if (rows, cols) == tile[:2] else large
 
 
 def _maxima(held: Held, rows: int, cols: int) -> int:
@@ -215,27 +244,27 @@ def _append_codes(
             for held in copies:
                 offsets[held.number], total = total, total + _maxima(held, rows, cols)
             tensors.append((tiles.count(rows, cols, tile), position, rows, cols, *offsets))
-        launches.append((how, *batch.enlist(program, tensors)))
+        launches.append((how, tensors))
     maxima = program.allocate(Spec((total,), "float32")) if total else None
     amax.append_zeros(program, (maxima, total))
-    for updates in (True, False) if total else (True,):
-        for how, programs, where in launches:
-            program.launch(
-                step_codes_kernel,
-                programs,
-                tile,
-                table=table,
-                maxima=maxima,
-                **where,
-                HOW=how,
-                FIRST=copies[0],
-                SECOND=copies[1] if copies[1:] else None,
-                UPDATES=updates,
-                SPANS=any(cast.amax_block for cast in layout.casts()),
-                STRIP=min(tile.rows, batch.ELEMENTS // tile.cols),
-                ROWS=tile.rows,
-                COLS=tile.cols,
-            )
+    spans = any(cast.amax_block for cast in layout.casts())
+    shared = {
+        "table": table,
+        "maxima": maxima,
+        "SPANS": spans,
+        "ROWS": tile.rows,
+        "COLS": tile.cols,
+    }
+    shared |= {"FIRST": copies[0], "SECOND": copies[1] if copies[1:] else None}
+    # Under a delayed scale, the second launch's programs mostly return at once: so few are best.
+    strip, group = min(tile.rows, batch.ELEMENTS // tile.cols), 4 if spans else 64
+    for how, tensors in launches:
+        programs, where = batch.enlist(program, tensors)
+        program.launch(step_codes_kernel, programs, tile, **shared, **where, HOW=how, STRIP=strip)
+        if total:
+            programs, where = batch.enlist(program, [(cdiv(n, group), *x) for n, *x in tensors])
+            own = {"STORED": how.master, "TILES": group}
+            program.launch(encode_master_kernel, programs, tile, **shared, **where, **own)
 
 
 def lower(op: Step, specs: Specs, target: Target) -> Program:

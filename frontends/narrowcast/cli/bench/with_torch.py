@@ -10,7 +10,7 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast._extras import installed
-from narrowcast.cli.bench import decode, llama, workload
+from narrowcast.cli.bench import decode, llama, optimizer, workload
 from narrowcast.cli.bench.workload import Sizes, Variant, Workload
 from narrowcast.recipe import Product, Recipe
 from narrowcast.torch._delayed import fresh_state
@@ -152,5 +152,7 @@ def workloads(
             yield _versus(name, theirs, mine, (batch, batch), dtype, recipes, fused=True)
     if "decode" in kinds:
         yield decode.workload(sizes.decode, dtype, recipes, _wait)
+    if "optimizer" in kinds:
+        yield from optimizer.workloads(block, recipes, _wait)
     if "quantize" in kinds and torch.cuda.is_available():
         yield _quantize(workload.QUANTIZE_SHAPE)

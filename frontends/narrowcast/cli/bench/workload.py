@@ -45,7 +45,7 @@ ON_GPU = Sizes(
 )
 ON_CPU = Sizes(((1024, 1024, 1024),), Block(2, 256, 512, 1792, 8, 2), (16, 1024, 1024))
 INTERPRETED = Sizes(((32, 32, 32),), Block(2, 16, 32, 64, 2, 1), (16, 32, 32))
-KINDS = "linear", "mlp", "block", "decode", "quantize"
+KINDS = "linear", "mlp", "block", "decode", "optimizer", "quantize"
 QUANTIZE_SHAPE = 16384, 14336
 QUANTIZERS = {
     "delayed": Cast("e4m3", scale="delayed"),

@@ -276,3 +276,8 @@ class Suite:
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
                 yield Case(f"update scales, history {rule.length}", partial(self._update, rule))
+            from narrowcast.cli.check import optimizer_cases  # It needs PyTorch.
+
+            (m, k, _), (rows, cols, _) = self._shapes[:2]
+            shapes = [(m, k), (rows // 2 + 1, cols // 2)]
+            yield from optimizer_cases.cases(self._plans(RECIPES), shapes)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import OptState
 
 from narrowcast.torch._upload import is_capturing
@@ -116,7 +117,8 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
 
     def _muster(self) -> tuple[list[Member], list[Tensor | None], list[Row]]:
         """The parameters that have a gradient or have had one, their gradients, and the rows."""
-        members, grads, rows, seen = [], [], [], set()
+        rows: list[Row] = []
+        members, grads, seen = [], [], set()
         found = [list(map(self._gradient, group["params"])) for group in self.param_groups]
         for group, gradients in zip(self.param_groups, found, strict=True):
             (form, settings), shared = self._describe(group), len(rows)
@@ -141,7 +143,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
                     row = len(rows)
                     rows.append(Row(settings, state, grad is not None))
                 seen.add(id(param))
-                members.append(Member(param, state, form, row))
+                members.append((param, state, form, row))
                 grads.append(grad)
         return members, grads, rows
 
@@ -185,7 +187,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
             )
         return Scaling(scale, found if isinstance(found, Tensor) else None)
 
-    @torch._disable_dynamo
+    @_disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None, grad_scaler: Any = None) -> Any:
         """Takes one step. `scaler.step(optimizer)` needs no `grad_scaler`; neither waits."""
         loss = None
@@ -205,14 +207,13 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         members, grads, rows = self._muster()
         if not any(row.advances for row in rows):
             return
-        if capturing := is_capturing(members[0].param.device):
+        if capturing := is_capturing(members[0][0].device):
             self._check_capture()
         guarded = scaling.scale is not None or scaling.found_inf is not None
         plan = self._prepare(members, grads, len(rows), guarded)
         if capturing:
             self._captured.append(plan)
-        mastered = [(param, state) for param, state, _, _ in members if MASTER in state]
-        for param, state in mastered:
+        for param, state in plan.mastered:
             self._follow(param, state)
         varying = (group[name] for group in self.param_groups for name in (COUNT, "lr"))
         if guarded or self.capturable or any(isinstance(x, Tensor) for x in varying):
@@ -220,16 +221,9 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         else:
             plan.matrix.advance_on_host(rows)
         plan.run(grads)
+        self._stamps.update([(id(param), stamp(param)) for param, _ in plan.mastered])
 
-        written = [m.param for m, grad in zip(members, grads, strict=True) if grad is not None]
-        for param in [p for p in written if isinstance(p, QuantizedTensor)]:
-            written += [x for x in param._arrays() if x is not None]
-            if param._initial:
-                param._initial.values = None
-        torch.autograd.graph.increment_version(written)
-        self._stamps.update([(id(param), stamp(param)) for param, _ in mastered])
-
-    def zero_grad(self, set_to_none: bool | None = None) -> None:  # type: ignore[override]
+    def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Drops the gradients, unless `set_to_none=False`: the decoupled ones, if in use."""
         if self.set_grad_none is not None:
             if set_to_none not in (None, self.set_grad_none):

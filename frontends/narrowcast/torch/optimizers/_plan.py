@@ -6,7 +6,8 @@ A plan keeps their addresses and not the tensors, so that moving the state away 
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,16 +15,19 @@ from torch import Tensor
 from narrowcast.torch._host import HOST, describe, dtype_name
 from narrowcast.torch._launch import raw_stream
 from narrowcast.torch._upload import Mirror
+from narrowcast.torch.optimizers import _cpu
 from narrowcast.torch.optimizers._settings import Matrix
 from narrowcast.torch.optimizers._state import COUNT, MASTER, SCALE, State, is_own_master
 from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._storage import ARRAYS
 from narrowcast_backends import dispatch
 from narrowcast_backends.runtime import Executable
 from narrowcast_core.host import Spec
 from narrowcast_core.numerics import narrow
-from narrowcast_core.ops.step import WIDTH, Operands, Step
+from narrowcast_core.ops.step import WEIGHT, WIDTH, Operands, Step
 from narrowcast_core.quantized import as_matrix
 
+_HELD = attrgetter(*ARRAYS)
 _SCALES = [i for i, name in enumerate(Operands._fields) if name.endswith(SCALE)]
 
 
@@ -35,23 +39,21 @@ class Form(NamedTuple):
     penalized: bool
 
 
-class Member(NamedTuple):
-    param: Tensor
-    state: State
-    form: Form
-    row: int
+Member: TypeAlias = tuple[Tensor, State, Form, int]
+"""A parameter, its state, its group's form, and its row of settings."""
 
 
 def fingerprint(members: Sequence[Member]) -> list[Any]:
-    """All that a plan depends on, apart from the gradients."""
+    """All that a plan depends on, apart from the gradients. Every step takes it."""
     found: list[Any] = []
+    address = Tensor.data_ptr
     for param, state, form, row in members:
-        found += id(param), id(state), form, row, param.dtype, param.stride()
         if isinstance(param, QuantizedTensor):
-            found += param._layout, *[x.data_ptr() for x in param._arrays() if x is not None]
+            found += id(state), form, row, param._layout
+            found += [address(x) for x in _HELD(param) if x is not None]
         else:
-            found.append(param.data_ptr())
-        found += [x.data_ptr() for name, x in state.items() if name != COUNT]
+            found += id(state), form, row, address(param), param.stride()
+        found += map(address, state.values())
     return found
 
 
@@ -59,15 +61,15 @@ class _Entry:
     """How one parameter's arrays are laid out. Any dense order serves, if they all share it."""
 
     def __init__(self, index: int, member: Member, grad: Tensor | None, settings: Tensor) -> None:
-        param, state = member.param, member.state
-        self.index, self.member, self.settings = index, member, settings
+        param, state, self.form, _ = member
+        self.index, self.param, self.state, self.settings = index, param, state, settings
         self.layout = param._layout if isinstance(param, QuantizedTensor) else None
         self.shape = as_matrix(param.shape) if self.layout else (param.numel(),)
         self.order: list[int] | None = None
         self.shadow = None
         """Stands in for a weight that has gaps, or whose order is not that of its scales."""
         if not self.layout and not param.is_contiguous():
-            order = sorted(range(param.ndim), key=lambda axis: -param.stride(axis))
+            order = sorted(range(param.ndim), key=param.stride().__getitem__, reverse=True)
             if param.permute(order).is_contiguous() and not any(SCALE in name for name in state):
                 self.order = order
             else:
@@ -78,8 +80,8 @@ class _Entry:
         self.dtype = param.dtype if grad is None else grad.dtype
         arrays = self.operands(None)
         self.specs = Operands(Spec(self.shape, dtype_name(self.dtype)), *map(_spec, arrays[1:]))
-        self.addresses = [0 if x is None else x.data_ptr() for x in arrays]
-        wide = (x for i, x in enumerate(self.addresses) if i > 1 and i not in _SCALES)
+        self.addresses = Operands(*(0 if x is None else x.data_ptr() for x in arrays))
+        wide = (x for i, x in enumerate(self.addresses) if i >= WEIGHT and i not in _SCALES)
         self.aligned = not any(x % 16 for x in (*wide, 0 if grad is None else grad.data_ptr()))
 
     def arranged(self, x: Tensor) -> Tensor:
@@ -87,7 +89,7 @@ class _Entry:
             return x.contiguous()
         if x.permute(self.order).is_contiguous():
             return x
-        return torch.empty_like(self.member.param, dtype=x.dtype).copy_(x)
+        return torch.empty_like(self.param, dtype=x.dtype).copy_(x)
 
     def _flat(self, x: Tensor | None) -> Tensor | None:
         if x is None:
@@ -95,7 +97,7 @@ class _Entry:
         return (x.data if self.order is None else x.data.permute(self.order)).view(self.shape)
 
     def operands(self, grad: Tensor | None) -> Operands:
-        param, state, form, _ = self.member
+        param, state, form = self.param, self.state, self.form
         held: list[Tensor | None] = []
         for name in (None if is_own_master(param) else MASTER, *form.moments):
             pair = (state.get(name), state.get(name + SCALE)) if name else (None, None)
@@ -132,9 +134,7 @@ class _Batch:
     def run(self, grads: Sequence[Tensor | None]) -> None:
         mine = [grads[entry.index] for entry in self._entries]
         if self._executable is None:
-            for entry, grad in zip(self._entries, mine, strict=True):
-                if grad is not None:
-                    self._run_alone(entry.operands(grad))
+            self._run_without_kernels(mine)
             return
         operands, gpu = WIDTH * len(mine), self._device.type == "cuda"
         self._table[:operands:WIDTH] = [0 if grad is None else grad.data_ptr() for grad in mine]
@@ -145,6 +145,19 @@ class _Batch:
             self._buffers[operands] = table.data_ptr()
             self._executable.runtime.activate(ordinal)
             self._executable.run(ordinal, stream, self._buffers)
+
+    def _run_without_kernels(self, grads: Sequence[Tensor | None]) -> None:
+        stock = defaultdict(list)
+        for entry, grad in zip(self._entries, grads, strict=True):
+            if grad is None:
+                continue
+            param, state, form = entry.param, entry.state, entry.form
+            if param.is_cpu and param.is_contiguous() and _cpu.serves(self._op, entry.specs):
+                stock[entry.settings].append((param, grad, *(state[name] for name in form.moments)))
+            else:
+                self._run_alone(entry.operands(grad))
+        for settings, arrays in stock.items():
+            _cpu.adam(settings, arrays)
 
     def _run_alone(self, p: Operands) -> None:
         """On a CPU, in pieces whose temporaries stay in the cache."""
@@ -162,21 +175,25 @@ class Plan:
     def __init__(
         self, members: Sequence[Member], grads: Sequence[Tensor | None], rows: int, guarded: bool
     ) -> None:
-        first, *others = dict.fromkeys(member.param.device for member in members)
+        first, *others = dict.fromkeys(param.device for param, *_ in members)
         self.matrix = Matrix(rows, first)
         self._copies = [torch.empty_like(self.matrix.tensor, device=device) for device in others]
         settings = {x.device: x.unbind() for x in (self.matrix.tensor, *self._copies)}
         self._entries = [
-            _Entry(i, member, grad, settings[member.param.device][member.row])
-            for i, (member, grad) in enumerate(zip(members, grads, strict=True))
+            _Entry(i, members[i], grads[i], settings[param.device][row])
+            for i, (param, _, _, row) in enumerate(members)
         ]
-        self._shadowed = [entry for entry in self._entries if entry.shadow is not None]
+        self._shadowed = [(e.param, e.shadow) for e in self._entries if e.shadow is not None]
+        self._quantized = [
+            (e.index, e.param) for e in self._entries if isinstance(e.param, QuantizedTensor)
+        ]
+        self.mastered = [(e.param, e.state) for e in self._entries if e.specs.master]
         kinds, uses = defaultdict(list), Counter[Any]()
         for entry in self._entries:
-            param, _, (rule, _, penalized), _ = entry.member
+            param, (rule, _, penalized) = entry.param, entry.form
             if param.numel():
                 # Parameters that share their memory take turns.
-                memory = param.device, entry.addresses[2] or Operands(*entry.addresses).codes
+                memory = param.device, entry.addresses.weight or entry.addresses.codes
                 if uses[memory] and entry.specs.master:
                     raise ValueError(
                         "two parameters share their memory, so each master weight would undo the "
@@ -203,9 +220,16 @@ class Plan:
     def run(self, grads: Sequence[Tensor | None]) -> None:
         for copy in self._copies:
             copy.copy_(self.matrix.tensor, non_blocking=not copy.is_cpu)
-        for entry in self._shadowed:
-            entry.shadow.copy_(entry.member.param)  # type: ignore[union-attr]
+        for param, shadow in self._shadowed:
+            shadow.copy_(param)
         for batch in self._batches:
             batch.run(grads)
-        for entry in self._shadowed:
-            entry.member.param.data.copy_(entry.shadow)  # type: ignore[arg-type]
+        for param, shadow in self._shadowed:
+            param.data.copy_(shadow)
+        written = [e.param for e in self._entries if grads[e.index] is not None]
+        for index, weight in self._quantized:
+            if grads[index] is not None:
+                written += [x for x in _HELD(weight) if x is not None]
+                if weight._initial:
+                    weight._initial.values = None
+        torch.autograd.graph.increment_version(written)

@@ -119,9 +119,9 @@ def _best(param: Tensor) -> Tensor:
     """The most exact values of the weight that are known."""
     if not isinstance(param, QuantizedTensor):
         return param
-    initial = param._initial and param._initial.values
+    initial = param._initial.values if param._initial else None
     if initial is None:
-        return param.detach().dequantize(torch.float32)
+        return param._read(torch.float32)
     source = initial.pin_memory() if param.is_cuda else initial
     return source.to(param.device, non_blocking=True)
 

@@ -141,7 +141,8 @@ class FusedAdam(FusedOptimizer):
             param is other for group in self.param_groups for other in group["params"]
         ):
             raise ValueError("this optimizer does not hold that parameter")
-        return self.state[param]
+        state: State = self.state[param]
+        return state
 
     def _named(self, param: Tensor, state_name: str) -> State:
         check_choice("state_name", state_name, (*_MOMENTS, MASTER))
