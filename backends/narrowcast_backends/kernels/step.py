@@ -248,14 +248,9 @@ def _append_codes(
     maxima = program.allocate(Spec((total,), "float32")) if total else None
     amax.append_zeros(program, (maxima, total))
     spans = any(cast.amax_block for cast in layout.casts())
-    shared = {
-        "table": table,
-        "maxima": maxima,
-        "SPANS": spans,
-        "ROWS": tile.rows,
-        "COLS": tile.cols,
-    }
+    shared: dict[str, object] = {"table": table, "maxima": maxima, "SPANS": spans}
     shared |= {"FIRST": copies[0], "SECOND": copies[1] if copies[1:] else None}
+    shared |= {"ROWS": tile.rows, "COLS": tile.cols}
     # Under a delayed scale, the second launch's programs mostly return at once: so few are best.
     strip, group = min(tile.rows, batch.ELEMENTS // tile.cols), 4 if spans else 64
     for how, tensors in launches:
