@@ -54,7 +54,8 @@ def _for_reader(q: Any) -> Any:
         if not hooked_setting(module):
             return q.dequantize()
         # Flax's attention has no way to pass this on. The module is a copy made for this `apply`.
-        object.__setattr__(module, "promote_dtype", promote_dtype)
+        if module.promote_dtype is nn.dtypes.promote_dtype:
+            object.__setattr__(module, "promote_dtype", promote_dtype)
     return _Whole(**vars(q))
 
 

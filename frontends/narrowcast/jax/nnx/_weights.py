@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from flax import nnx
+from flax.nnx.nn import dtypes
 
 from narrowcast.jax import _boxes, _weights
 from narrowcast.jax._grad import handle, only_gradient, without_handles
@@ -70,7 +71,7 @@ def quantize_params(
         changes.append((layer, name, _weights.stored(kernel, setting, training, summed, depth)))
     for layer, name, q in changes:
         getattr(layer, name).set_value(q)
-        if not isinstance(layer, Layer):
+        if getattr(layer, "promote_dtype", None) is dtypes.promote_dtype:
             layer.promote_dtype = _promote_dtype
     return model
 
