@@ -105,6 +105,31 @@ def test_views_read_what_a_plain_tensor_would(q):
         q.t_()
 
 
+def test_inference_mode_reads_the_same():
+    q = KINDS["mxfp8"][0](randn(40, 150))
+    copies = [
+        lambda t: t.t().reshape(-1),
+        lambda t: t[:, 3:9].flatten(),
+        lambda t: t.to(torch.half),
+        lambda t: t.to("cpu", copy=True),
+    ]
+    with torch.inference_mode():
+        for x in q, q.clone():
+            for view in VIEWS + copies:
+                assert_equal(view(x) + 0, view(x.dequantize()))
+
+
+def test_what_would_lose_the_values_is_refused():
+    q = KINDS["mxfp8"][0](randn(4, 32))
+    with pytest.raises(ValueError, match="init_method"):
+        q.erfinv_()
+    with pytest.raises(BufferError, match="dequantize"):
+        torch.from_dlpack(q)
+    group = torch.distributed.ProcessGroup(0, 1)  # It has no backend, and needs none to refuse.
+    with pytest.raises(ValueError, match="cannot write into"):
+        group.broadcast([q])
+
+
 def test_writes_through_a_view_reach_the_tensor(kind, q):
     want, earlier, new = q.dequantize(), q.t(), randn(5, 150, seed=3)
     for target in q, want:

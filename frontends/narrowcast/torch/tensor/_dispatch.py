@@ -89,6 +89,20 @@ def _is_same_size(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape
 
 
+@_handles(aten.detach_.default)
+def _detach(x: Storage) -> Tensor:
+    return x
+
+
+@_handles(aten.erfinv_.default)
+def _erfinv(x: Storage) -> None:
+    """Older `trunc_normal_`s pass through it, where a value rounded to 1 becomes infinite."""
+    raise UnsupportedError(
+        "trunc_normal_ and erfinv_ cannot work in a quantized tensor's few bits; "
+        "give the layer an init_method, or fill a plain tensor and pass it to quantize_()"
+    )
+
+
 def _stand_in(x: Storage) -> Tensor:
     """A tensor on the meta device that is the same view."""
     return x._part(torch.empty(x._whole().shape, dtype=x.dtype, device="meta"))
@@ -147,6 +161,9 @@ def _mutate(func: Any, args: Any, kwargs: Any) -> Any:
 def run(func: Any, args: Any, kwargs: Any) -> Any:
     if handler := _HANDLERS.get(func):
         return handler(*args, **kwargs)
+    if func.is_view and func._can_decompose():
+        # In inference mode `to`, `reshape` and `contiguous` arrive whole, and they may copy.
+        return func.decompose(*args, **kwargs)
     if (func.is_view or func is aten._unsafe_view.default) and isinstance(args[0], Storage):
         # A view shares its base's version counter, which an inference tensor cannot.
         outlives = torch.is_inference_mode_enabled() and not args[0].is_inference()
@@ -160,5 +177,11 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
         )
     if func._schema.is_mutable:
         return _mutate(func, args, kwargs)
+    if func.namespace == "c10d" and func._schema.name.endswith("_"):  # Its schema hides the write.
+        if any(isinstance(x, Storage) for x in tree_leaves(args[0])):
+            raise UnsupportedError(
+                f"{func} cannot write into a quantized tensor; communicate dequantize() and "
+                "copy_ the result in, or give DistributedDataParallel init_sync=False"
+            )
     args, kwargs = tree_map_only(Storage, lambda x: x._read(x.dtype), (args, kwargs))
     return func(*args, **kwargs)

@@ -160,6 +160,9 @@ class QuantizedTensor(Storage):
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
 
+    def __dlpack__(self, *arguments: Any, **options: Any) -> Any:
+        raise BufferError("a quantized tensor has no memory of its dtype; export dequantize()")
+
     def share_memory_(self) -> Self:
         self._map(Tensor.share_memory_)
         return self
