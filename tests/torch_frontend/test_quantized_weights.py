@@ -188,6 +188,8 @@ def test_casting_and_copying_a_module_keep_the_codes():
     layer = stored("row")
     weight, codes = layer.weight, layer.weight.codes()
     weight.main_grad = "kept"
+    values = weight.float()
+    assert_equal(layer.type(torch.half).weight.float(), values)
     assert layer.bfloat16().share_memory().weight is weight
     assert (weight.dtype, weight.main_grad, weight.is_shared()) == (torch.bfloat16, "kept", True)
     assert_equal(weight.codes(), codes)
@@ -253,6 +255,14 @@ def test_compiled_and_checkpointed(recipe):
     assert_equal(*results)
 
 
+def test_a_compiled_layer_takes_codes_of_any_number_of_rows():
+    layer, quantizer = stored("mxfp8"), te.MXFP8Quantizer(E4M3)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=True)
+    with quantized("mxfp8"), torch.no_grad():
+        for x in quantizer(randn(5, 24)), quantizer(randn(7, 24)):
+            assert_equal(compiled(x), layer(x))
+
+
 def stock():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(24, 40), nn.Tanh(), nn.Linear(40, 24), linear(24, 8)).to(DEVICE)
@@ -269,6 +279,20 @@ def test_convert_quantizes_the_weights_in_place(recipe):
     x = randn(5, 24)
     assert_equal(step(model, recipe, x), step(te.convert(stock(), **options), recipe, x))
     assert isinstance(model.half()[0].weight, te.QuantizedTensor)
+
+
+def test_converting_keeps_hooks_and_starts_again_from_the_first_values():
+    model, calls = stock(), []
+    model[0].weight.register_hook(lambda _: calls.append("gradient"))
+    model[0].weight.register_post_accumulate_grad_hook(lambda _: calls.append("accumulated"))
+    options = {"emulate": True, "quantize_weights": True, "preserve_high_precision_init_val": True}
+    for recipe in "mxfp4", "block":
+        te.convert(model, STEADY[recipe], **options)
+    direct = te.convert(stock(), STEADY["block"], **options)
+    assert_equal(*(m[0].weight.codes() for m in (model, direct)))
+    assert_equal(*(m[0].weight.get_high_precision_init_val() for m in (model, direct)))
+    model(randn(3, 24)).sum().backward()
+    assert calls == ["gradient", "accumulated"]
 
 
 def test_convert_leaves_a_weight_that_an_embedding_shares():

@@ -235,7 +235,8 @@ def _hold(operands: Arrays) -> tuple[Arrays, tuple[Held | None, ...], Arrays]:
                 codes += found[1]
             else:
                 given[i] = given[i].dequantize()
-        held.append(found[0] if found else None)
+        # Under dynamic shapes, `int` has a compiler guard on the width.
+        held.append(found[0]._replace(features=int(found[0].features)) if found else None)
     return tuple(given), tuple(held), tuple(codes)
 
 

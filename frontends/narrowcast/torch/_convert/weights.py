@@ -58,13 +58,20 @@ def quantize(matrices: list[Matrix], storing: Storing) -> None:
         weight: Tensor = getattr(*holders[0])
         if isinstance(weight, QuantizedTensor) and weight._layout == layout:
             continue
-        with torch.no_grad():
-            held = storing.blank(layout, weight.shape, weight.dtype, weight.device).copy_(weight)
-            assert isinstance(held, QuantizedTensor)
-            if not isinstance(weight, QuantizedTensor):
-                held._keep_initial(weight)
         grad = weight.grad
-        install(holders, held).grad = grad
+        install(holders, _stored(weight, layout, storing)).grad = grad
+
+
+def _stored(weight: Tensor, layout: Layout, storing: Storing) -> QuantizedTensor:
+    """A weight that is codes already starts again from its first values, if it kept them."""
+    exact: Tensor | None = weight
+    if isinstance(weight, QuantizedTensor):
+        exact = weight._initial.values if weight._initial else None
+    held = storing.blank(layout, weight.shape, weight.dtype, weight.device)
+    held.quantize_(weight if exact is None else exact)
+    if exact is not None:
+        held._keep_initial(exact)
+    return held
 
 
 def install(holders: list[tuple[Module, str]], value: Tensor) -> Tensor:

@@ -14,18 +14,23 @@ from narrowcast_core.quantized import recast
 
 
 def become(parameter: Tensor, value: Tensor) -> None:
-    """Gives a parameter the memory and the class of `value`. It keeps its own attributes."""
+    """Gives a parameter the memory and the class of `value`. It keeps its attributes and hooks."""
     new = Parameter(value, parameter.requires_grad)
     kept = parameter._attributes() if isinstance(parameter, QuantizedTensor) else vars(parameter)
     vars(new).update(kept)
     torch.utils.swap_tensors(parameter, new)
+    for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+        if (hooks := getattr(parameter, name)) is not None:
+            setattr(parameter, name, hooks)  # This is what tells autograd of them.
 
 
 def move(weight: QuantizedTensor, fn: Callable[[Tensor], Tensor]) -> None:
     """What `fn` does to a tensor's device or memory is done to the codes. A dtype is only noted."""
-    dtype = fn(weight.new_empty(0)).dtype
-    check_float("a quantized weight", dtype_name(dtype))
-    moved, grad = weight._map(fn, dtype), weight.grad
+    like = fn(weight.new_empty(0))
+    check_float("a quantized weight", dtype_name(like.dtype))
+    casts_codes = fn(weight.new_empty(0, dtype=torch.uint8)).is_floating_point()  # `Module.type`.
+    moved = weight._map((lambda array: array.to(like.device)) if casts_codes else fn, like.dtype)
+    grad = weight.grad
     if moved.is_cuda and moved.device != weight.device:
         layout = moved._layout.adapted(device_capabilities(moved.device)._fnuz)
         moved = moved._wrap(recast(moved._unwrap(), layout))
