@@ -68,6 +68,11 @@ def weight_of(tensors, name, config):
     if "mxfp8" in kind.lower():
         byte = take("weight_scale", torch.uint8, (rows, cols // 32))
         return codes * _spread(torch.exp2(byte.double() - 127).float(), (1, 32), codes.shape)
+    if kind == "float-quantized":
+        group = config["config_groups"]["group_0"]
+        strategies = [group[key]["strategy"] for key in ("weights", "input_activations")]
+        assert strategies == ["channel", "token"]
+        return codes * take("weight_scale", torch.float32, (rows, 1))
     if config["weight_block_size"] is None:
         leaf = "weight_scale" if f"{name}.weight_scale" in tensors else "weight_scale_inv"
         return codes * take(leaf, torch.float32, ())

@@ -7,6 +7,8 @@ import signal
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -106,6 +108,8 @@ def edit(path, change):
         ("--recipe current", nc.Cast("e4m3")),
         ("--recipe current --scales pow2", nc.Cast("e4m3", scale="pow2")),
         ("--recipe delayed --layout vllm", nc.Cast("e4m3")),
+        ("--recipe row", nc.Cast("e4m3", (1, 0), "pow2")),
+        ("--recipe row --scales float32", nc.Cast("e4m3", (1, 0))),
         ("--recipe mxfp8", nc.Cast("e4m3", (1, 32), "mx_round_up")),
         ("--recipe mxfp8 --layout modelopt", nc.Cast("e4m3", (1, 32), "mx_round_up")),
         ("--recipe nvfp4 --disable-2d-quantization", nc.Cast("e2m1", (1, 16), "nvfp4")),
@@ -219,11 +223,15 @@ def test_only_the_language_model_of_a_multimodal_one(tmp_path, out, run):
     assert len(report["left"]) == 6 + 2 + 1  # The tower, the projector and the head.
     loaded = export.from_pretrained(out)
     assert sum(hasattr(weight, "codes") for weight in loaded.parameters()) == 7
+    # compressed-tensors looks for the model's names, which here are not the stored ones.
+    plain = {name for name, layer in loaded.named_modules() if type(layer) is torch.nn.Linear}
+    assert len(plain) == 9
+    assert plain < {*config_in(out)["quantization_config"]["ignored_layers"]}
 
 
 def test_unknown_architectures_go_by_name(tmp_path, out, capsys):
     odd = "blocks.0.\x1b[2J\né.up_proj"
-    names = odd, "blocks.0.mystery", "blocks.0.moe.router", "embed_tokens"
+    names = odd, "blocks.0.mystery", "blocks.0.moe.router", "embed_tokens", "embed_out"
     tensors = {f"{name}.weight": torch.zeros(4, 4) for name in names}
     source = write(tmp_path / "new", {"model_type": "unheard_of"}, tensors)
     assert main(["export", str(source), str(out)]) == 0
@@ -232,7 +240,32 @@ def test_unknown_architectures_go_by_name(tmp_path, out, capsys):
     assert "does not know the model_type 'unheard_of'" in shown
     assert list(weights_in(out)) == [odd]
     left = config_in(out)["quantization_config"]["ignored_layers"]
-    assert left == ["blocks.0.moe.router", "blocks.0.mystery", "lm_head"]
+    assert left == ["blocks.0.moe.router", "blocks.0.mystery", "embed_out", "lm_head"]
+
+
+@pytest.mark.parametrize(
+    ("config", "name", "library"),
+    [
+        ({"model_type": "llama", "num_hidden_layers": 2}, UP, transformers),
+        ({"model_type": "llama", "hidden_size": 192, "num_attention_heads": 7}, UP, transformers),
+        ({"model_type": "llama"}, UP, None),
+        ({"model_type": "llama"}, UP, SimpleNamespace(__version__="4.57.6")),
+        ({"model_type": "unheard_of"}, "hidden", transformers),
+        ({}, "hidden", None),
+    ],
+)
+def test_a_folder_made_by_hand(config, name, library, tmp_path, out, run, monkeypatch):
+    weight = torch.randn(576, 192, generator=torch.Generator().manual_seed(0))
+    tensors = {f"{other}.weight": torch.ones(4, 192) for other in ("model.embed_tokens", "lm_head")}
+    source = write(tmp_path / "few", config, tensors | {f"{name}.weight": weight})
+    if library is not transformers:
+        monkeypatch.setitem(sys.modules, "transformers", library)
+        monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    report = run(source, out)
+    assert list(report["left"]) == ["lm_head"]
+    assert report["warnings"][0].endswith(("by their names alone", "and 12 more"))
+    want = nc.quantize(weight, nc.Cast("e4m3", (128, 128), "pow2")).dequantize(torch.float32)
+    same_bytes(weights_in(out), {name: want})
 
 
 @pytest.mark.parametrize("recipe", ["block", "nvfp4"])
@@ -248,10 +281,12 @@ def test_weights_that_training_stored_keep_their_codes(recipe, tmp_path, out, ru
         same_bytes(tensors_in(out), dict(export.named_tensors(model)))
 
 
-def test_conv1d_is_refused(tmp_path, out, refused):
+def test_conv1d_is_refused(tmp_path, out, refused, monkeypatch):
     config = transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=2)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "gpt2")
     refused("it is a Conv1D", tmp_path / "gpt2", out)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    refused("transformers cannot be imported", tmp_path / "gpt2", out)
 
 
 def test_files_as_people_have_them(model, source, tmp_path, out, run):
@@ -350,6 +385,7 @@ def pickled(content):
         (rewrite(lambda all: {key: x.to(torch.int8) for key, x in all.items()}), "of torch.int8"),
         (spoil(float("nan")), f"{UP!r} holds an inf or a NaN"),
         (spoil(-float("inf")), f"{UP!r} holds an inf or a NaN"),
+        (spoil(3.38e38), "would round to an inf"),
         (pickled({"weight": Path()}), "holds more than tensors"),
     ],
 )
@@ -362,8 +398,7 @@ def test_a_damaged_source_is_refused(damage, message, source, out, refused, monk
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--recipe row", "those that have one are delayed, current, block, mxfp8, nvfp4"),
-        ("--recipe mxfp4", "mxfp4 has no checkpoint layout"),
+        ("--recipe mxfp4", "those that have one are delayed, current, row, block, mxfp8, nvfp4"),
         ("--layout modelopt", "must be 'transformers' or 'vllm'"),
         ("--recipe mxfp8 --scales pow2", "--scales goes with"),
         ("--disable-2d-quantization", "goes with --recipe nvfp4"),
@@ -379,7 +414,7 @@ def test_a_missing_extra_is_named(saved, out, refused, monkeypatch):
     refused("install narrowcast[export]", saved, out)
 
 
-def test_force_replaces_only_an_export(source, tmp_path, out, run, refused, monkeypatch):
+def test_force_replaces_no_source_and_no_other_model(source, tmp_path, out, run, refused):
     out.mkdir()
     run(source, out)
     refused("pass --force", source, out)
@@ -388,15 +423,47 @@ def test_force_replaces_only_an_export(source, tmp_path, out, run, refused, monk
         refused("holds the source", source, holder, "--force")
     refused("is a file", source, source / "config.json", "--force")
     other = shutil.copytree(source, tmp_path / "other")
-    refused("something other than a quantized checkpoint", source, other, "--force")
-    (out / "notes").mkdir()
-    refused("something other than a quantized checkpoint", source, out, "--force")
-    (out / "notes").rmdir()
+    refused("a model that is not quantized", source, other, "--force")
+    refused("must be a folder's path", source, "", "--force")
     shard = shard_of(source)
     shard.symlink_to(shard.rename(out / "only-copy"))
     refused("holds the source", source, out, "--force")
+
+
+def test_a_folder_that_must_stay_keeps_its_other_files(
+    model, saved, tmp_path, out, run, refused, monkeypatch
+):
+    out.mkdir()
     monkeypatch.chdir(out)
-    refused("is the working folder", other, ".", "--force")
+    run(saved, ".")
+    assert Path("config.json").exists()
+    monkeypatch.chdir(tmp_path)
+    (out / ".git").mkdir()
+    for name in "notes.txt", ".git/HEAD":
+        (out / name).write_text("mine")
+    model.save_pretrained(tmp_path / "whole")
+    refused("pass --force", tmp_path / "whole", out)
+    with monkeypatch.context() as patch:
+        patch.setattr("safetensors.torch.save_file", Mock(side_effect=SafetensorError("No space")))
+        refused("No space", tmp_path / "whole", out, "--force")
+
+    replace, frozen = Path.replace, tmp_path / "frozen"
+
+    def freeze(path, target):
+        """What a kill would leave, just before the last file."""
+        if path.name == "config.json":
+            shutil.copytree(out, frozen)
+        return replace(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", freeze)
+        run(tmp_path / "whole", out, "--force")
+    assert not (frozen / "config.json").exists()
+    run(tmp_path / "whole", frozen, "--force")
+    written = {"config.json", "generation_config.json", "model.safetensors"}
+    for folder in out, frozen:
+        assert {*os.listdir(folder)} == written | {".git", "notes.txt", "chat_template.jinja"}
+        assert (folder / "notes.txt").read_text() == (folder / ".git/HEAD").read_text() == "mine"
 
 
 @pytest.mark.parametrize("stop", ["full disk", signal.SIGINT, signal.SIGTERM])

@@ -36,6 +36,7 @@ LAYOUTS = [
     ("block", None),
     ("current", "transformers"),
     ("current", "vllm"),
+    ("row", None),
     ("mxfp8", "compressed-tensors"),
     ("nvfp4", "compressed-tensors"),
     ("nvfp4", "modelopt"),
@@ -227,7 +228,7 @@ def assert_refit_matches(model, multiplied, recipe=None, **options):
     return len(codes)
 
 
-@pytest.mark.parametrize("name", ["delayed", "current", "block", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["delayed", "current", "row", "block", "mxfp8", "nvfp4"])
 @pytest.mark.parametrize("form", ["fused", "hooked", "stored"])
 def test_refit_gives_the_forward_pass_its_own_codes(name, form, multiplied):
     model = build(width=32, inner=128)
@@ -250,6 +251,12 @@ def test_blocks_never_straddle_gate_and_up(multiplied):
     square = nc.recipe.MXFP8BlockScaling(enable_2d_quantization=True)
     assert assert_refit_matches(model, multiplied, square) == 6
     assert assert_refit_matches(te.convert(model, square), multiplied, STEADY["block"]) == 7
+
+
+def test_refit_follows_the_autocast_around_it(multiplied):
+    model = te.convert(build(width=32, inner=128), STEADY["block"])
+    with te.autocast(recipe=STEADY["mxfp8"]):
+        assert assert_refit_matches(model, multiplied) == 6
 
 
 def test_on_gfx942(exported, saved, tmp_path, multiplied, gfx942):
@@ -311,7 +318,7 @@ def test_what_an_engine_cannot_take_is_refused():
 
     model = build(width=32, inner=48)
     refused(model, "pass recipe=")
-    refused(te.convert(model, STEADY["row"]), "no checkpoint layout")
+    refused(te.convert(model, STEADY["mxfp4"]), "no checkpoint layout")
     refused(model, "down_proj.* 48 inputs do not fill blocks of 32", "mxfp8")
     te.convert(te.convert(model, STEADY["block"]).model.layers[0].mlp, STEADY["current"])
     refused(model, "mixes block and tensor")

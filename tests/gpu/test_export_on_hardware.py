@@ -13,7 +13,7 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("name", ["block", "current", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("name", ["block", "current", "row", "mxfp8", "nvfp4"])
 def test_the_gpu_writes_what_the_cpu_would(name, tmp_path):
     from export_formats import TOKENS, build, same_bytes, tensors_in, weights_in
     from narrowcast.torch import export

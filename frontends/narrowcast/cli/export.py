@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from narrowcast._extras import require
+from narrowcast._extras import installed, require
 from narrowcast.cli._output import printable, table
 from narrowcast_core.plan import Recipe
 from narrowcast_core.recipes import RECIPES
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--scales",
         choices=("pow2", "float32"),
-        help="by default, as in training: pow2 for block, float32 for current",
+        help="by default, as in training: pow2 for block and row, float32 for current",
     )
     parser.add_argument(
         "--layout",
@@ -44,15 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="leave these layers too, such as down_proj or 'layers.0.*'; may be repeated",
     )
-    parser.add_argument("--force", action="store_true", help="replace an earlier export at OUT")
+    parser.add_argument("--force", action="store_true", help="replace the checkpoint at OUT")
 
 
 def _recipe(options: argparse.Namespace) -> Recipe | str:
     name: str = options.recipe
     changes: dict[str, Any] = {}
     if options.scales:
-        if name not in ("block", "current"):
-            raise ValueError(f"--scales goes with --recipe block or current; got {name}")
+        if name not in ("block", "current", "row"):
+            raise ValueError(f"--scales goes with --recipe block, current or row; got {name}")
         pow2 = options.scales == "pow2"
         changes = {"use_f32_scales": not pow2} if name == "block" else {"use_power_2_scales": pow2}
     if options.disable_2d_quantization:
@@ -83,12 +83,12 @@ def _in_flags(message: str) -> str:
 
 def run(options: argparse.Namespace) -> dict[str, Any]:
     recipe = _recipe(options)
-    require("export", "torch", "safetensors", "transformers", "huggingface_hub")
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
+    require("export", "torch", "safetensors")
     from narrowcast.torch import export
 
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() and installed("huggingface_hub"):
+        from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
         disable_progress_bars()
     with _unwinding_on_signals(), warnings.catch_warnings():
         warnings.simplefilter("ignore", export.ExportWarning)  # They are in the report.

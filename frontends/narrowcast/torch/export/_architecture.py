@@ -1,6 +1,7 @@
 """What transformers knows of a model: its class, and which parameter a stored tensor is."""
 
 import copy
+import re
 import sys
 from typing import Any, NamedTuple
 
@@ -12,6 +13,24 @@ from narrowcast.torch.export._wrappers import own_name
 from narrowcast_core.checks import UnsupportedError
 
 MAX_LAYERS = 4096
+_OLDEST = 5, 27
+
+
+class UnknownModelError(UnsupportedError):
+    """transformers has no model for a config, and so would read no checkpoint that has it."""
+
+
+def _transformers() -> Any:
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(
+            f"transformers cannot be imported ({first_line(error)}; install narrowcast[export])"
+        ) from error
+    version = transformers.__version__
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST:
+        raise ImportError(f"transformers {version} is too old (install narrowcast[export])")
+    return transformers
 
 
 def is_pretrained(model: Module) -> bool:
@@ -27,12 +46,12 @@ def natural(name: str) -> list[str]:
 
 def build(content: dict[str, Any], **options: Any) -> Any:
     """The unquantized model that a config describes. No code of the model's own is ever run."""
-    import transformers
-
-    library: Any = transformers
     kind, content = content.get("model_type"), copy.deepcopy(content)
-    if not isinstance(kind, str) or kind not in library.CONFIG_MAPPING:
-        raise UnsupportedError(f"transformers does not know the model_type {kind!r}")
+    if not isinstance(kind, str):
+        raise UnknownModelError("the config names no model_type")
+    library = _transformers()
+    if kind not in library.CONFIG_MAPPING:
+        raise UnknownModelError(f"transformers does not know the model_type {kind!r}")
     for part in content, content.get("text_config"):
         if isinstance(part, dict):
             part.pop("quantization_config", None)
@@ -74,6 +93,7 @@ class Renamer:
         self._names = {own_name(name): True for name, _ in own}
         self._rules: tuple[list[Any], list[Any]] | None = None
         if is_pretrained(model):
+            _transformers()
             from transformers.conversion_mapping import get_model_conversion_mapping
             from transformers.core_model_loading import WeightConverter
 

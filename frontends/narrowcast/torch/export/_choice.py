@@ -19,6 +19,7 @@ _FUSED = (
     ("gate_proj", "up_proj"),
     ("q_a_proj", "kv_a_proj_with_mqa"),
     ("w1", "w3"),
+    ("wq", "wk", "wv"),
     ("query", "key", "value"),
     ("q", "k", "v"),
     ("in_proj_qkv", "in_proj_z"),
@@ -27,7 +28,7 @@ _FUSED = (
 """The layers that vLLM runs as one, each in its order."""
 
 _PROJECTION = re.compile(
-    r"\.\d+\.([^.]+\.)*((q|k|v|o|qkv|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[123])$"
+    r"(^|\.)((q|k|v|o|qkv|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[123qkv])$"
 )
 _ROUTER = re.compile(
     r"(^|\.)(gate|shared_expert_gate|\w*router\w*)(\.(wg|layer|classifier|proj))?$"
@@ -35,8 +36,12 @@ _ROUTER = re.compile(
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|projector")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(?!\d)")
-_EMBEDDING = re.compile(r"(^|\.)(\w*embed\w*|wte|wpe)$")
+_EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_positions|\w*embeddings?|wte|wpe)$")
+_LIKE_EMBEDDING = re.compile(r"emb|(^|\.)shared$")
+_HEAD = re.compile(r"(^|\.)(\w*head|output|score|classifier)$")
+UNKNOWN = "not known to be a linear layer"
 STACKED = "its experts are stacked in one tensor"
+MISSING = "the checkpoint has no weight of this name"
 CONV1D = "it is a Conv1D, which the FP8 readers do not replace"
 
 
@@ -103,9 +108,11 @@ def _by_name(name: str) -> str | None:
         return "a router"
     if _OTHER_MODALITY.search(name):
         return "not part of the language model"
-    if name.endswith("lm_head"):
+    if _HEAD.search(name):
         return "the model's output head"
-    return None if _PROJECTION.search(f".{name}") else "not known to be a linear layer"
+    if _PROJECTION.search(name):
+        return None
+    return "it may be an embedding" if _LIKE_EMBEDDING.search(name) else UNKNOWN
 
 
 def _matching(pattern: str, names: Sequence[str]) -> list[str]:
@@ -130,9 +137,16 @@ class Choice:
     """The layers that a config must list, with the reason."""
     absent: list[str] = field(default_factory=list)
     """Linear layers of the model that the checkpoint has no weight for."""
+    renamed: dict[str, str] = field(default_factory=dict)
+    """The model's own names for its layers."""
 
-    def listed(self) -> dict[str, str]:
+    def reasons(self) -> dict[str, str]:
         return {name: self.left[name] for name in sorted(self.left, key=natural)}
+
+    def listed(self) -> list[str]:
+        """Under both names: vLLM looks for the stored one, compressed-tensors for the model's."""
+        own = (self.renamed.get(name, name) for name in self.left)
+        return sorted({*self.left, *own}, key=natural)
 
     def leave(self, name: str, reason: str) -> None:
         self.quantized.pop(name, None)
@@ -143,7 +157,7 @@ def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Ch
     choice = Choice(left=stacked_experts(shapes))
     linear = {} if model is None else _linear_layers(model)
     modules = {} if model is None else dict(model.named_modules(remove_duplicate=False))
-    rename, seen = Renamer(Module() if model is None else model), set()
+    rename, strays = Renamer(Module() if model is None else model), False
     for key, shape in shapes.items():
         if len(shape) > 2 and not _STACKED_EXPERTS.match(key):  # Older names, such as Granite's.
             if renamed := stacked_experts({rename(key).name: shape}):
@@ -158,20 +172,26 @@ def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Ch
             reason: str | None = "transformers rearranges it on loading"
         elif own in linear:
             reason = linear[own]
-            seen.add(own)
+            choice.renamed[name] = own
         elif not is_router(name) and (own in modules or _EMBEDDING.search(name)):
             continue
         else:
             reason = _by_name(name)
         if reason:
             choice.left[name] = reason
+            strays |= reason == UNKNOWN
         else:
             choice.quantized[name] = shape
     rearranged = any("rearranges" in reason for reason in choice.left.values())
+    seen = set(choice.renamed.values())
     for name, reason in linear.items():
-        if name not in seen:  # A tied head, for one, is not stored.
-            choice.left.setdefault(name, reason or "the checkpoint has no weight of this name")
-            choice.absent += [name] * (reason is None and not rearranged)
+        if name in seen:
+            continue
+        # A tied head is not stored, and other layers may be made of weights that were left.
+        if reason or rearranged or strays:
+            choice.left.setdefault(name, reason or MISSING)
+        if not (reason or rearranged):
+            choice.absent.append(name)
     if model is None:
         choice.left.setdefault("lm_head", "the model's output head")
     return choice
@@ -183,12 +203,18 @@ def choose(
     form: Format,
     skip: Sequence[str],
     held: Collection[str],
+    guess: bool,
 ) -> Choice:
     """`shapes` are those of the stored tensors. Without a model, their names decide.
 
-    If any weights are `held` as codes already, no others are quantized.
+    If no name is known, `guess` takes the matrices for linear layers' weights. If any weights are
+    `held` as codes already, no others are quantized.
     """
     choice = _classify(shapes, model)
+    if guess and not choice.quantized:
+        for name in [name for name, reason in choice.left.items() if reason == UNKNOWN]:
+            del choice.left[name]
+            choice.quantized[name] = shapes[f"{name}.weight"]
     for name in list(choice.quantized) if held else ():
         if f"{name}.weight" not in held:
             choice.leave(name, "training kept it in high precision")
@@ -219,10 +245,11 @@ def _settled(choice: Choice, form: Format) -> Choice:
             choice.leave(name, reason)
     # Engines hold a fused layer in one format, and all of a layer's experts too.
     spoiled = {_EXPERT.split(name)[0] for name in choice.left if _EXPERT.search(name)}
+    stored = {name: reason for name, reason in choice.left.items() if reason != MISSING}
     for name in list(choice.quantized):
         if _EXPERT.search(name) and _EXPERT.split(name)[0] in spoiled:
             choice.leave(name, "another of its layer's experts is left")
-        elif others := fused_with(name, choice.left):
+        elif others := fused_with(name, stored):
             choice.leave(
                 name, f"engines fuse it with {others[0].rpartition('.')[2]}, which is left"
             )
@@ -243,7 +270,7 @@ def unshared(groups: Iterable[Collection[str]], form: Format) -> Iterator[str]:
         outcome = "misreads them" if form.scheme == "nvfp4" else "rounds them again"
         yield (
             f"vLLM runs {some(apart)} fused, under the largest of their tensor scales, and so "
-            f"{outcome}; block scaling and MXFP8 have no such scale"
+            f"{outcome}; block scaling, row scaling and MXFP8 have no such scale"
         )
 
 

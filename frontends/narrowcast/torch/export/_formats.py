@@ -17,6 +17,7 @@ TRANSFORMERS, VLLM, COMPRESSED, MODELOPT = "transformers", "vllm", "compressed-t
 LAYOUTS = {
     "block": (TRANSFORMERS, VLLM),
     "tensor": (TRANSFORMERS, VLLM),
+    "row": (COMPRESSED,),
     "mxfp8": (COMPRESSED, MODELOPT),
     "nvfp4": (COMPRESSED, MODELOPT),
 }
@@ -26,12 +27,24 @@ BLOCK = 128
 _SCHEMES = {
     ("e4m3", (BLOCK, BLOCK), "fp32", None): "block",
     ("e4m3", (0, 0), "fp32", None): "tensor",
+    ("e4m3", (1, 0), "fp32", None): "row",
     ("e4m3", (1, 32), "e8m0", None): "mxfp8",
     ("e4m3", (32, 32), "e8m0", None): "mxfp8",
     ("e2m1", (1, 16), "nvfp4", None): "nvfp4",
     ("e2m1", (16, 16), "nvfp4", None): "nvfp4",
 }
 _GROUPS = {"mxfp8": 32, "nvfp4": 16}
+_COMPRESSED: dict[str, tuple[str, dict[str, Any], dict[str, Any] | None]] = {
+    "row": ("float-quantized", {"strategy": "channel"}, {"strategy": "token"}),
+    "mxfp8": ("mxfp8-quantized", {"strategy": "group", "scale_dtype": "torch.uint8"}, {}),
+    # Its inputs stay as they are, since their tensor scale would need calibrating.
+    "nvfp4": (
+        "nvfp4-pack-quantized",
+        {"num_bits": 4, "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"},
+        None,
+    ),
+}
+"""By scheme: compressed-tensors' name for it, its weights' settings, and how its inputs' differ."""
 
 
 def _scheme(cast: Cast) -> str | None:
@@ -96,7 +109,7 @@ class Format(NamedTuple):
         elif self.scheme == "tensor":
             name = "weight_scale" if self.layout == VLLM else "weight_scale_inv"
             found = {"weight": codes, name: scale.reshape(())}
-        elif self.scheme == "mxfp8":
+        elif self.scheme in ("row", "mxfp8"):
             found = {"weight": codes, "weight_scale": scale}
         elif self.layout == MODELOPT:
             found = {
@@ -133,24 +146,17 @@ class Format(NamedTuple):
         }
 
     def _compressed_config(self, left: Sequence[str]) -> dict[str, Any]:
-        """NVFP4's inputs stay as they are, since their tensor scale would need calibrating."""
-        mx = self.scheme == "mxfp8"
-        elements = {
-            "type": "float",
-            "num_bits": 8 if mx else 4,
-            "symmetric": True,
-            "strategy": "group" if mx else "tensor_group",
-            "group_size": _GROUPS[self.scheme],
-            "scale_dtype": "torch.uint8" if mx else "torch.float8_e4m3fn",
-        }
+        name, weights, inputs = _COMPRESSED[self.scheme]
+        size = _GROUPS.get(self.scheme)
+        elements = {"type": "float", "num_bits": 8, "symmetric": True, "group_size": size} | weights
         group = {
             "targets": ["Linear"],
             "weights": elements | {"dynamic": False},
-            "input_activations": elements | {"dynamic": True} if mx else None,
+            "input_activations": None if inputs is None else elements | inputs | {"dynamic": True},
         }
         return {
             "quant_method": COMPRESSED,
-            "format": "mxfp8-quantized" if mx else "nvfp4-pack-quantized",
+            "format": name,
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
             "ignore": list(left),

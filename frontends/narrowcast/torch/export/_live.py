@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import Module
 
 from narrowcast.torch import _context
+from narrowcast.torch._autocast import active_key, active_source
 from narrowcast.torch._convert import llama, selection
 from narrowcast.torch._convert.binding import binding_of
 from narrowcast.torch._functional import plain
@@ -83,7 +84,9 @@ class _Product(NamedTuple):
 
 
 def _setting(module: Module, recipe: Recipe | None) -> Setting | None:
-    """A recipe that is given overrides the bound one, as an `autocast` does."""
+    """A recipe that is given overrides an `autocast`'s, and that overrides the bound one."""
+    if recipe is None and active_source() == _context.EXPLICIT and (key := active_key()):
+        return _context.SETTINGS[key]
     if recipe is None and (bound := binding_of(module)):
         recipe = bound.recipe
     return None if recipe is None else Setting.of(recipe, emulate=True)
@@ -194,7 +197,7 @@ class _View:
         if not names:
             raise UnsupportedError("this model has no layer that engines take quantized")
         for name in names:
-            peers = _choice.fused_with(name, names) if cast.amax_block else []
+            peers = _choice.fused_with(name, names) if cast.amax_block == (0, 0) else []
             product = _Product({name: modules[name]}, cast, None, tuple(map(modules.get, peers)))
             self.products.append(product)
 
@@ -205,7 +208,7 @@ class _View:
             yield name, plain(tensor.detach())
 
     def config(self) -> dict[str, Any]:
-        return self.form.config(list(self.choice.listed()))
+        return self.form.config(self.choice.listed())
 
     def warn(self, *notes: str) -> None:
         """Of these, and of scales that vLLM will not keep apart."""
@@ -250,8 +253,8 @@ def named_tensors(
     comes, on its own device. A tensor may be the model's own memory: use it before the next step.
 
     Args:
-        recipe: the one of the `autocast` that the model is trained under; by default, the bound
-            one. A model that was never converted is quantized as `quantize_checkpoint` would.
+        recipe: the one that the model is trained under; by default, the one in force. A model that
+            was never converted is quantized as `quantize_checkpoint` would.
         layout: as for `quantize_checkpoint`.
         keep_fnuz: on gfx942, gives the FNUZ codes as they are, and not a checkpoint's OCP ones.
     """
@@ -282,7 +285,7 @@ def save_pretrained(
 
     Args:
         tokenizer: or a processor, to be saved with it.
-        force: replaces an earlier export at `out`, but not the one that the model came from.
+        force: as for `quantize_checkpoint`. The folder that the model came from is never replaced.
     """
     check_flag("force", force)
     view = _View(model, recipe, layout)

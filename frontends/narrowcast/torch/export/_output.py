@@ -15,6 +15,7 @@ from torch import Tensor
 from narrowcast.torch.export._source import (
     CONFIG,
     TEMPLATES,
+    WEIGHT_FILES,
     WEIGHTS,
     Location,
     first_line,
@@ -23,22 +24,44 @@ from narrowcast.torch.export._source import (
 )
 
 MAX_SHARD_BYTES = 2 << 30
+_SCRATCH = ".narrowcast-partial"
 
 
-def _is_export(folder: Path) -> bool:
-    """A quantized model's files, and no folder of anything else."""
+def _config_in(folder: Path) -> dict[str, Any]:
+    try:
+        return read_json(folder / CONFIG)
+    except (OSError, ValueError):
+        return {}
+
+
+def _weights_in(folder: Path) -> list[Path]:
+    """Whole, in shards, and their indices."""
+    parts = (name.split(".") for name in WEIGHT_FILES)
+    globs = (f"{stem}{shard}.{end}" for stem, end in parts for shard in ("", "-*-of-*"))
+    return [path for glob in (*globs, *map(index_of, WEIGHT_FILES)) for path in folder.glob(glob)]
+
+
+def _is_replaceable(folder: Path) -> bool:
+    """Whether it is absent, empty or an export alone, and another folder can take its place."""
+    if not folder.exists():
+        return True
+    if (
+        os.path.ismount(folder)
+        or folder.samefile(os.curdir)
+        or not os.access(folder.parent, os.W_OK)
+    ):
+        return False
     if any(path.is_dir() and path.name != TEMPLATES for path in folder.iterdir()):
         return False
-    try:
-        return "quantization_config" in read_json(folder / CONFIG)
-    except (OSError, ValueError):
-        return False
+    return bool(_config_in(folder).get("quantization_config")) or not any(folder.iterdir())
 
 
 def check_destination(out: Location, force: bool, sources: Iterable[Path] = ()) -> Path:
-    """Where `out` really is. It may replace only an empty folder or, by force, an export."""
+    """Where `out` really is. Not even `force` overwrites a model in high precision."""
     if not isinstance(out, str | os.PathLike):
         raise TypeError(f"out must be a folder's path; got {type(out).__name__}")
+    if not os.fspath(out):
+        raise ValueError("out must be a folder's path; got ''")
     path, shown = Path(os.path.realpath(Path(out).expanduser())), repr(os.fspath(out))
     if not path.exists():
         return path
@@ -47,19 +70,14 @@ def check_destination(out: Location, force: bool, sources: Iterable[Path] = ()) 
     for source in sources:
         if any(map(path.samefile, (source, *source.resolve().parents))):
             raise ValueError(f"{shown} holds the source model; give a new folder")
-    if os.path.ismount(path) or path.samefile(os.curdir):
-        raise ValueError(
-            f"{shown} is the working folder or a mount point, and cannot be replaced; "
-            "give a new folder inside it"
+    config = _config_in(path)
+    if "model_type" in config and not config.get("quantization_config") and _weights_in(path):
+        raise FileExistsError(
+            f"{shown} holds a model that is not quantized, which even force=True does not "
+            "replace; give a new folder, or remove this one"
         )
-    if any(path.iterdir()):
-        if not _is_export(path):
-            raise FileExistsError(
-                f"{shown} exists and holds something other than a quantized checkpoint, which "
-                "even force=True does not replace; give a new folder, or remove this one"
-            )
-        if not force:
-            raise FileExistsError(f"{shown} exists; pass force=True to replace it")
+    if not force and any(entry.name != _SCRATCH for entry in path.iterdir()):
+        raise FileExistsError(f"{shown} exists and is not empty; pass force=True to write there")
     return path
 
 
@@ -73,16 +91,33 @@ def _sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def _move_in(scratch: Path, folder: Path) -> None:
+    """Puts a finished checkpoint's files among others. If it is stopped, another call finishes.
+
+    The old config goes first and the new one comes last, so no reader would take a mixture.
+    """
+    ready, moving = scratch / "ready", scratch / "moving"
+    if ready.exists():
+        for path in folder / CONFIG, *_weights_in(folder):
+            path.unlink(missing_ok=True)
+        ready.rename(moving)
+    for path in sorted(filter(Path.is_file, moving.rglob("*")), key=(moving / CONFIG).__eq__):
+        target = folder / path.relative_to(moving)
+        target.parent.mkdir(exist_ok=True)
+        path.replace(target)
+
+
 @contextlib.contextmanager
 def staged(out: Location, force: bool) -> Iterator[Path]:
-    """A hidden folder beside `out`, which takes its place if all goes well.
+    """A hidden folder. If all goes well it replaces `out` or, if that must stay, empties into it.
 
     A killed process leaves that folder behind, and the next export to `out` clears it.
     """
     import filelock
 
     path = check_destination(out, force)
-    scratch = path.with_name(f".{path.name}.narrowcast-partial")
+    whole = _is_replaceable(path)
+    scratch = path.with_name(f".{path.name}{_SCRATCH}") if whole else path / _SCRATCH
     new, old = scratch / "new", scratch / "old"
     if scratch.is_symlink():
         raise FileExistsError(f"{str(scratch)!r} is in the way; remove it")
@@ -93,23 +128,29 @@ def staged(out: Location, force: bool) -> Iterator[Path]:
     except filelock.Timeout:
         raise FileExistsError(f"another export is writing {os.fspath(out)!r}") from None
 
-    def clear() -> None:
+    def settle() -> None:
         if old.exists() and not any(path.glob("*")):  # Stopped between the two renames.
             old.rename(path)
-        for folder in new, old:
+        _move_in(scratch, path)
+        for folder in new, old, scratch / "moving":
             shutil.rmtree(folder, ignore_errors=True)
 
     try:
-        clear()
+        settle()
         check_destination(out, force)
         new.mkdir()
         yield new
         _sync(*filter(Path.is_file, new.rglob("*")))
-        if check_destination(out, force).exists():  # Hours may have passed.
-            path.rename(old)
-        new.rename(path)
+        check_destination(out, force)  # Hours may have passed.
+        if whole and _is_replaceable(path):
+            if path.exists():
+                path.rename(old)
+            new.rename(path)
+        else:
+            new.rename(scratch / "ready")
+            _move_in(scratch, path)
     finally:
-        clear()
+        settle()
         lock.release()
         shutil.rmtree(scratch, ignore_errors=True)
 

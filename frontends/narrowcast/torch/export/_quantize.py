@@ -97,7 +97,7 @@ class _Quantizer:
         if isinstance(weight, QuantizedTensor):
             return self._keep(name, weight._unwrap())
         self._amax(name)
-        if cast.amax_block:
+        if cast.amax_block == (0, 0):
             shared = max(map(self._amax, _choice.fused_with(name, self._choice.quantized)))
             amax = torch.full((1, 1), shared, dtype=torch.float32, device=self._device)
         parts, lost, whole = [], 0.0, 0.0
@@ -107,6 +107,8 @@ class _Quantizer:
             lost = math.hypot(lost, _norm(values[:, : band.shape[1]] - band))
             whole = math.hypot(whole, _norm(band))
             parts.append([None if array is None else array.cpu() for array in stored])
+        if not math.isfinite(lost):
+            raise ValueError(f"the weight of {name!r} would round to an inf; the model is broken")
         codes, scales, tensor_scales = zip(*parts, strict=True)
         scale = torch.cat(scales) if cast.block[0] else scales[0]
         return (torch.cat(codes), scale, tensor_scales[0]), lost / whole if whole else 0.0
@@ -142,17 +144,20 @@ def _choose(source: Source, form: Format, skip: list[str]) -> tuple[Choice, list
             f"{where} is quantized already, and a second rounding would add to its error; "
             "export the high-precision model that it came from"
         )
-    model, notes = None, []
+    model, notes, unknown = None, [], False
     try:
         model = _architecture.skeleton(source.config)
-    except UnsupportedError as error:
-        notes.append(f"{error}, so only layers with Llama's usual names were quantized")
+    except (UnsupportedError, ImportError) as error:
+        unknown = isinstance(error, _architecture.UnknownModelError)
+        notes.append(f"{error}, so the layers were chosen by their names alone")
     shapes = {name: entry.shape for name, entry in source.entries.items()}
-    choice = _choice.choose(shapes, model, form, skip, source.held)
+    choice = _choice.choose(shapes, model, form, skip, source.held, guess=unknown)
     if not choice.quantized:
-        stored = (item for item in choice.left.items() if f"{item[0]}.weight" in shapes)
-        example = next((f"; {name!r}, for one, is left: {why}" for name, why in stored), "")
-        raise UnsupportedError(f"{where} has no layer that engines take quantized{example}")
+        stored = [item for item in choice.left.items() if f"{item[0]}.weight" in shapes]
+        notes += (f"{name!r}, for one, is left: {why}" for name, why in stored[-1:])
+        raise UnsupportedError(
+            "; ".join([f"{where} has no layer that engines take quantized", *notes])
+        )
     notes += _choice.unshared(([name] for name in choice.quantized if source.held), form)
     return choice, [*notes, *_choice.cautions(choice, form)]
 
@@ -181,9 +186,10 @@ def quantize_checkpoint(
         out: a new or empty folder.
         recipe: or its short name. Only its weights' Cast matters.
         layout: for one scale a tensor, "transformers" or "vllm"; for MXFP8 and NVFP4,
-            "compressed-tensors" or "modelopt". By default, the first.
+            "compressed-tensors" or "modelopt". By default, the first. Rows have only one.
         skip: globs of more layers to leave, such as "down_proj" or "layers.0.*".
-        force: replaces an earlier export at `out`, and nothing else.
+        force: replaces an earlier export at `out`. In a folder of other things, it replaces only a
+            checkpoint's files.
         progress: shows a bar, if standard error is a terminal.
     """
     check_flag("force", force)
@@ -225,7 +231,6 @@ def quantize_checkpoint(
                 source_bytes += tensor.nbytes
                 bar.update(tensor.numel())
             writer.flush()
-        left = choice.listed()
-        writer.finish(files.config | {"quantization_config": form.config(list(left))})
+        writer.finish(files.config | {"quantization_config": form.config(choice.listed())})
     layers.sort(key=lambda layer: _architecture.natural(layer.name))
-    return Report(path, form.layout, layers, left, notes, source_bytes, writer.size)
+    return Report(path, form.layout, layers, choice.reasons(), notes, source_bytes, writer.size)

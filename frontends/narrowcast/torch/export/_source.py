@@ -1,6 +1,5 @@
 """A Hugging Face model's files: finding them, checking them, and reading a tensor at a time."""
 
-import importlib.metadata
 import json
 import os
 import zipfile
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from narrowcast._extras import require
+from narrowcast._extras import installed, require
 from narrowcast.torch._saving import weights as stored
 from narrowcast_core.stored_format import ARRAYS, Header
 
@@ -24,7 +23,7 @@ TEMPLATES = "additional_chat_templates"
 MAX_JSON_BYTES = 64 << 20
 """The index of a model with a trillion parameters has about 14 MiB."""
 
-_WEIGHT_FILES = WEIGHTS, "pytorch_model.bin"
+WEIGHT_FILES = WEIGHTS, "pytorch_model.bin"
 _COMPANIONS = (
     *("*.json", "*.jinja", "*.txt", "*.model", "*.spm", "*.codes", "*.tiktoken", "*.py"),
     *("tokenizer.model*", "LICENSE*", "NOTICE*"),
@@ -39,7 +38,9 @@ def index_of(weights: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return next(filter(None, str(error).splitlines()), type(error).__name__)
+    """With the second too, if the first only announces it."""
+    lines = [line.strip() for line in str(error).splitlines() if line] or [type(error).__name__]
+    return " ".join(lines[: 1 + lines[0].endswith(":")])
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -71,10 +72,15 @@ def _weight_map(index: Path) -> dict[str, str]:
 
 
 def _is_hub_name(source: Location) -> bool:
-    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
-
     if not isinstance(source, str) or ("/" in source and Path(source).parent.is_dir()):
         return False
+    if not installed("huggingface_hub"):
+        raise FileNotFoundError(
+            f"there is no folder {source!r}; to fetch a model from the Hugging Face Hub, "
+            "install narrowcast[export]"
+        )
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
     try:
         validate_repo_id(source)
     except ValueError:
@@ -99,7 +105,7 @@ def _download(name: str) -> Path:
         return Path(found)
 
     folder = fetch(*_COMPANIONS, unless="*/*")
-    for weights in _WEIGHT_FILES:
+    for weights in WEIGHT_FILES:
         index = folder / index_of(weights)
         shards = set(_weight_map(index).values()) if index.exists() else {weights}
         if fetch(*shards, f"{TEMPLATES}/*") != folder:
@@ -112,9 +118,7 @@ def _download(name: str) -> Path:
 def locate(source: Location) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"source must be a folder or a Hub name; got {type(source).__name__}")
-    require("export", "safetensors", "transformers", "huggingface_hub")
-    if int((version := importlib.metadata.version("transformers")).partition(".")[0]) < 5:
-        raise ImportError(f"transformers {version} is too old; install narrowcast[export]")
+    require("export", "safetensors")
     path = Path(source).expanduser()
     if os.fspath(source) and path.is_dir():
         return path
@@ -200,14 +204,14 @@ class Source:
         self.entries[name] = self.entries[name]._replace(shape=shape)
 
     def _listing(self) -> tuple[list[str], dict[str, str]]:
-        for weights in _WEIGHT_FILES:
+        for weights in WEIGHT_FILES:
             if (self.folder / weights).exists():
                 return [weights], {}
             if (index := self.folder / index_of(weights)).exists():
                 named = _weight_map(index)
                 return sorted(set(named.values())), named
         raise FileNotFoundError(
-            f"{str(self.folder)!r} has no {' or '.join(_WEIGHT_FILES)}, nor an index of their "
+            f"{str(self.folder)!r} has no {' or '.join(WEIGHT_FILES)}, nor an index of their "
             f"shards such as {index_of(WEIGHTS)}"
         )
 
