@@ -211,6 +211,10 @@ def test_the_callers_scale_is_used_and_the_amax_written():
     assert_equal([q._scale_inv, amax], [1 / scale, x.abs().amax()[None]])
     assert q._fp8_dtype is E4M3
     assert_equal(q._columnwise_data, q._data.T)
+    scale.fill_(2.0)
+    torch.nn.Parameter(q).data.copy_(3 * x)
+    assert_equal([q._scale_inv, amax], [1 / scale, (3 * x).abs().amax()[None]])
+    assert_equal(saved(q).codes(), q.codes())
 
 
 def test_each_copy_comes_from_the_original_and_can_be_dropped():

@@ -4,7 +4,6 @@ import warnings
 from collections import defaultdict
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
 

@@ -177,11 +177,12 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
         )
     if func._schema.is_mutable:
         return _mutate(func, args, kwargs)
-    if func.namespace == "c10d" and func._schema.name.endswith("_"):  # Its schema hides the write.
-        if any(isinstance(x, Storage) for x in tree_leaves(args[0])):
-            raise UnsupportedError(
-                f"{func} cannot write into a quantized tensor; communicate dequantize() and "
-                "copy_ the result in, or give DistributedDataParallel init_sync=False"
-            )
+    # A collective's schema does not say that it writes to its first argument.
+    receives = func.namespace == "c10d" and func._schema.name.endswith("_")
+    if receives and any(isinstance(x, Storage) for x in tree_leaves(args[0])):
+        raise UnsupportedError(
+            f"{func} cannot write into a quantized tensor; communicate dequantize() and "
+            "copy_ the result in, or give DistributedDataParallel init_sync=False"
+        )
     args, kwargs = tree_map_only(Storage, lambda x: x._read(x.dtype), (args, kwargs))
     return func(*args, **kwargs)

@@ -98,6 +98,9 @@ class Quantizer(CastPair):
         """What `tensor` is to be multiplied by, if that is not fitted to it."""
         return None
 
+    def _adopt(self, made: QuantizedTensor) -> QuantizedTensor:
+        return made
+
     def __call__(self, tensor: Tensor) -> QuantizedTensor:
         return self.quantize(tensor)
 
@@ -117,7 +120,7 @@ class Quantizer(CastPair):
         if dtype is not None:
             check_float("the quantized tensor", dtype_name(dtype))
         how = self._pair, self.rowwise_usage, self.columnwise_usage
-        return _quantize(tensor, how, self._multiplier(tensor), dtype)  # type: ignore[no-any-return]
+        return self._adopt(_quantize(tensor, how, self._multiplier(tensor), dtype))
 
     def update_quantized(self, src: Tensor, dst: QuantizedTensor) -> QuantizedTensor:
         """Quantizes `src` into the copies that `dst` has."""
@@ -151,7 +154,7 @@ class Quantizer(CastPair):
         layout = _layout(self._pair, self.rowwise_usage, self.columnwise_usage, fnuz)
         made = QuantizedTensor._blank(layout, shape, dtype, device)
         made.requires_grad = requires_grad
-        return made
+        return self._adopt(made)
 
 
 class Float8Quantizer(Quantizer):
@@ -178,6 +181,11 @@ class Float8Quantizer(Quantizer):
         sizes = tensor.detach().abs().nan_to_num_(0.0, 0.0)
         self.amax.copy_(sizes.amax() if sizes.numel() else sizes.sum())
         return self.scale.detach().to(tensor.device)
+
+    def _adopt(self, made: QuantizedTensor) -> QuantizedTensor:
+        if not torch.compiler.is_compiling():
+            made._multiplier = self._multiplier
+        return made
 
 
 class Float8CurrentScalingQuantizer(Quantizer):

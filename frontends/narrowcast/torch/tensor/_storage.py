@@ -64,6 +64,8 @@ class Storage(Tensor):
     _window: Window | None
     _initial: Initial | None
     """Shared with the views."""
+    _multiplier: Callable[[Tensor], Tensor | None] | None = None
+    """Chooses the scale of what is written, if a `Float8Quantizer` made it. Views share it too."""
 
     @staticmethod
     def _class_for(layout: Layout) -> Any:
@@ -125,7 +127,7 @@ class Storage(Tensor):
 
     def _alias(self) -> Self:
         made = self._with(self._arrays())
-        made._initial = self._initial
+        made._initial, made._multiplier = self._initial, self._multiplier
         return made
 
     def _viewed_as(self, geometry: Tensor) -> Self:
@@ -134,7 +136,7 @@ class Storage(Tensor):
         whole = as_matrix(shape) == (rows, cols) and not offset and _is_dense(shape, strides)
         window = None if whole else Window(rows, cols, int(offset))
         made = self._make(self._layout, self._arrays(), self.dtype, shape, strides, window)
-        made._initial = self._initial
+        made._initial, made._multiplier = self._initial, self._multiplier
         return made
 
     def _extent(self) -> tuple[int, int]:
@@ -212,7 +214,8 @@ class Storage(Tensor):
         return self._write_whole(source.to(self.device, kind).expand(self.shape))
 
     def _write_whole(self, values: Tensor) -> None:
-        self._set_codes(quantize_values(values, self._layout))
+        multiplier = self._multiplier(values) if self._multiplier else None
+        self._set_codes(quantize_values(values, self._layout, multiplier))
 
     def _set_codes(self, q: Quantized) -> None:
         """In place, since views and CUDA graphs hold the addresses."""

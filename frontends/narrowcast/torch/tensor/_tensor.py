@@ -20,7 +20,7 @@ from narrowcast_core.host import check_float
 from narrowcast_core.layout import ABSENT, Layout
 from narrowcast_core.quantized import Quantized
 
-OWN_FIELDS = {*ARRAYS, "_layout", "_window", "_initial"}
+OWN_FIELDS = {*ARRAYS, "_layout", "_window", "_initial", "_multiplier"}
 KINDS: list[tuple[Callable[[Cast], bool], type[QuantizedTensor]]] = []
 """The subclasses that only name a family of Casts."""
 
