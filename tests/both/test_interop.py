@@ -119,6 +119,9 @@ def test_delayed_scales_carry_on_in_both_directions():
     assert oracle.error(y, torch_step(module, X * 7)) < 1e-5
     flax_to_torch(layer, other, variables, recipe=recipe)
     assert torch.equal(other.get_extra_state(), module.get_extra_state())
+    del variables["fp8_metas"]["uses"], variables["fp8_metas"]["fitted_to"]  # As TE has it.
+    other = flax_to_torch(layer, te.Linear(32, 8), variables, recipe=recipe)
+    assert torch.equal(other.get_extra_state(), module.get_extra_state())
 
 
 def test_layers_that_do_not_match_are_refused_and_left():

@@ -74,6 +74,29 @@ def test_small_updates_add_up_and_a_frozen_weight_keeps_its_codes():
     assert_equal([after["b"], after["frozen"]], [ones["b"] / 2, params["frozen"]])
 
 
+def test_an_infinite_parameter_stays_so():
+    params = [np.array([-np.inf, 1], dtype) for dtype in (np.float32, jnp.bfloat16)]
+    tx, gradients = te.with_master_weights(optax.sgd(0.5)), [np.float32([0, 1])] * 2
+    after, _ = jax.jit(lambda p: stepper(tx)(p, tx.init(p), gradients))(params)
+    assert [p.tolist() for p in after] == [[-np.inf, 0.5]] * 2
+
+
+def test_stacked_layers_keep_their_delayed_state_beside_their_kernels():
+    wanted, tx = (nnx.Param, te.nnx.Scaling), te.with_master_weights(optax.sgd(0.5))
+
+    @jax.jit
+    def step():
+        keys = jax.random.split(KEY, 2)
+        build = nnx.vmap(lambda r: te.nnx.Linear(4, 4, kernel_init=nn.initializers.ones, rngs=r))
+        before = nnx.state(build(nnx.Rngs(keys)), wanted)
+        # Only the first layer ran.
+        gradients = jax.tree.map(lambda x: jnp.zeros_like(x).at[0].set(4), before)
+        return optax.apply_updates(before, tx.update(gradients, tx.init(before), before)[0])
+
+    after = jax.device_get(nnx.to_pure_dict(step()))
+    assert (after["kernel"][:, 0, 0].tolist(), after["x_scale"].tolist()) == ([-1, 1], [[4], [1]])
+
+
 def test_other_optimizers_cannot_corrupt_the_codes(monkeypatch):
     params = jax.jit(held)(PARAMS)
     monkeypatch.setattr("narrowcast.jax._optimizer._in_use", set())
@@ -122,6 +145,24 @@ def test_a_linen_model_has_the_right_kernels_quantized():
     assert jax.tree.structure(gradients) == jax.tree.structure(shapes)
     with pytest.raises(ValueError, match="'haed' matches no kernel"):
         quantize(shapes, skip="haed")
+
+
+def test_a_model_with_its_own_training_argument_is_given_it():
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, training):
+            x = te.flax.DenseGeneral(4, name="body")(x)
+            return te.flax.DenseGeneral(4, name="extra")(x) if training else x
+
+    def names(*inputs, **options):
+        def quantize():
+            variables = Model().init(KEY, X, True)
+            return te.flax.quantize_params(Model(), variables, *inputs, emulate=True, **options)
+
+        return quantized_names(jax.eval_shape(quantize)["params"])
+
+    assert names(jax.ShapeDtypeStruct(X.shape, X.dtype)) == {"body/kernel"}
+    assert names(X, training=True) == names(X, True) == {"body/kernel", "extra/kernel"}
 
 
 def test_flaxs_own_layers_take_stored_kernels():

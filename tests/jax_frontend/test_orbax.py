@@ -1,5 +1,7 @@
 """Saving and resuming runs, and loading them under other recipes and formats."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +17,7 @@ from jax_support import amaxes, assert_equal, layer, quantizers
 from narrowcast.recipe import DelayedScaling
 from narrowcast_backends import dispatch
 from narrowcast_core.recipes import RECIPES
-from support import ROOT, STEADY, normal
+from support import ROOT, STEADY, normal, plan_here
 
 XS, W = normal(4, 8, 16) * np.float32([1, 8, 2, 4])[:, None, None], normal(16, 8) / 4
 TX = te.with_master_weights(optax.sgd(0.01, momentum=0.9))
@@ -125,6 +127,33 @@ def test_a_checkpoint_loads_under_another_recipe(tmp_path):
         assert_equal(plain["params"], [values])
         assert plain["fp8_metas"]["x_amax_history"].tolist() == history
     assert_equal(te.restore(contents(None), contents("delayed", 4)), contents("delayed", 4))
+
+
+@pytest.mark.parametrize("absent", [("fitted_to",), ("fitted_to", "uses")])
+def test_state_of_only_scales_and_histories_runs_as_it_is(absent):
+    model, recipe = te.flax.DenseGeneral(8, use_bias=False), DelayedScaling(amax_history_len=4)
+    whole = {"params": {"kernel": W}, "fp8_metas": quantizers(recipe)._state}
+    state = {name: x for name, x in whole["fp8_metas"].items() if name not in absent}
+    warns = pytest.warns(match="no counter") if "uses" in absent else contextlib.nullcontext()
+
+    @jax.jit
+    def step(v, xs):
+        g = jax.grad(lambda v: model.apply(v, xs[0]).sum() + model.apply(v, xs[1]).sum())(v)
+        return optax.apply_updates(v, TX.update(g, TX.init(v), v)[0])
+
+    with te.autocast(True, recipe, emulate=True), warns:
+        after = step(step(whole | {"fp8_metas": state}, XS[:2]), XS[2:])
+    state, tops = after["fp8_metas"], np.abs(XS).max((1, 2))
+    assert amaxes(state["x_amax_history"]) == [tops[3], tops[1]]
+    np.testing.assert_allclose(state["x_scale"] * tops[1], plan_here(recipe).fprop.lhs.element.max)
+    assert_equal(te.next_state(jax.tree.map(np.zeros_like, state), state), state)
+    assert_equal(te.restore(after, whole)["fp8_metas"], whole["fp8_metas"] | state)
+
+
+def test_numpys_arrays_keep_their_64_bits():
+    like = {"tokens": np.zeros(1, np.int64), "loss": np.float64(0)}
+    stored = {"tokens": np.int64([2**40]), "loss": np.float64(1 / 3)}
+    assert_equal(te.restore(stored, like), stored)
 
 
 def test_codes_and_scales_mean_the_same_on_another_vendor():

@@ -56,6 +56,20 @@ def test_misuse_is_refused():
     for use in (lambda: X @ q), (lambda: jnp.asarray(q)), (lambda: 2 * q), (lambda: q[0]):
         with pytest.raises(TypeError, match=r"dequantize\(\)"):
             use()
+    with pytest.raises(TypeError, match=r"dequantize\(\)"):
+        np.asarray(q)
+
+
+def test_a_kernel_cannot_silently_get_no_gradient():
+    def loss(kernel):
+        return dense(X, kernel).sum()
+
+    q = jax.eval_shape(lambda: stored(W, "mxfp4"))
+    with pytest.warns(UserWarning, match=r"is empty.*narrowcast\.jax\.grad"):
+        jax.eval_shape(jax.grad(loss, allow_int=True), q)
+    with pytest.raises(ValueError, match="quantize it outside"):
+        jax.eval_shape(te.grad(lambda w: loss(stored(w, "mxfp4"))), W)
+    jax.eval_shape(jax.grad(lambda w: loss(stored(jax.lax.stop_gradient(w), "mxfp4"))), W)
 
 
 @every_recipe

@@ -102,9 +102,14 @@ def _regrouped(
 
 def _state_paths(scales: Scales, state: Flat) -> list[dict[str, Path]]:
     """For each Flax layer, where the parts of the product's state are. Empty, without state."""
-    names = _state.variable_names(scales.suffix)
-    found = [{part: (*path, name) for part, name in names.items()} for path in scales.layers]
-    return found if all(path in state for each in found for path in each.values()) else []
+
+    def paths(layer: Path) -> dict[str, Path]:
+        names = _state.variable_names(scales.suffix)
+        held = _state.held_names(names, lambda name: (*layer, name) in state)
+        return {part: (*layer, name) for part, name in held.items()}
+
+    found = [*map(paths, scales.layers)]
+    return found if all(found) else []
 
 
 def _rows_of(scales: Scales) -> slice:

@@ -105,6 +105,13 @@ def _layer_forward(site: _Site, *primals: Any) -> tuple[Array, Arrays]:
                 "next state",
                 stacklevel=2,
             )
+        elif wanted[weight] and "uses" not in state:
+            warnings.warn(
+                "this delayed state has no counter of its uses, so it goes wrong if a step passes "
+                "it to something that runs twice. Complete it with narrowcast.jax.restore("
+                "variables, model.init(...))",
+                stacklevel=2,
+            )
     y, saved, updated, recorded = _forward(site, layer, _once(*operands), states, seed, codes)
     static = _Static(
         layer,

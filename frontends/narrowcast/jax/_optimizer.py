@@ -95,13 +95,18 @@ def _rewritten(q: Quantized, old: Array, new: Array) -> Any:
     )
 
 
+def _difference(a: Array, b: Array) -> Array:
+    """Zero for equal infinities too, such as a mask has."""
+    return jnp.where(a == b, 0, a - b)
+
+
 def _update(p: Any, step: Array, old: Array, new: Array) -> Any:
     """What takes the parameter to its master's new value."""
     if is_quantized(p):
         return _rewritten(p, old, new)
     if jnp.result_type(p) == new.dtype:
-        return step + (old - p)
-    return HOST.settle(new.astype(p.dtype)).astype(new.dtype) - p.astype(new.dtype)
+        return step + _difference(old, p)
+    return _difference(HOST.settle(new.astype(p.dtype)).astype(new.dtype), p.astype(new.dtype))
 
 
 def with_master_weights(inner: Any) -> Any:

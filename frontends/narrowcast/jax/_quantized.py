@@ -9,6 +9,7 @@ shape and is never read. What uses the tensor gives its gradient to that.
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -104,7 +105,7 @@ class Quantized(quantized.Quantized):
             )
         return jax.tree.map(lambda leaf: leaf[parts], self) if parts else self
 
-    def _refuse_arithmetic(self, *_: Any) -> NoReturn:
+    def _refuse_arithmetic(self, *_: Any, **__: Any) -> NoReturn:
         raise TypeError(
             f"{self!r} is not an array; call dequantize() to compute with it. {TRAINING}. For the "
             "kernels of Flax's own layers, use quantize_params"
@@ -112,7 +113,7 @@ class Quantized(quantized.Quantized):
 
     __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = __pow__ = _refuse_arithmetic
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rmatmul__ = _refuse_arithmetic
-    __jax_array__ = _refuse_arithmetic
+    __array__ = __jax_array__ = _refuse_arithmetic
     __array_ufunc__ = __iter__ = None
 
     def _checked(self) -> "Quantized":
@@ -274,6 +275,15 @@ def _flatten_with_keys(q: Quantized) -> tuple[list[Any], Header]:
     return list(zip(keys, children, strict=False)), header
 
 
-jax.tree_util.register_pytree_with_keys(
-    Quantized, _flatten_with_keys, lambda header, children: assemble(header, *children), _flatten
-)
+def _unflatten(header: Header, children: Any) -> Quantized:
+    """Autodiff passes over leaves that are all bytes, so only its result shows the mistake."""
+    q = assemble(header, *children)
+    if getattr(q._stored[0], "dtype", None) is jax.dtypes.float0 and q._handle is None:
+        warnings.warn(
+            f"the gradient of {q!r} is empty, since its codes are integers. {TRAINING}",
+            stacklevel=2,
+        )
+    return q
+
+
+jax.tree_util.register_pytree_with_keys(Quantized, _flatten_with_keys, _unflatten, _flatten)

@@ -65,6 +65,13 @@ def _sharding(target: Any) -> Any:
     return getattr(target, "sharding", None) if getattr(target, "committed", True) else None
 
 
+def _placed(x: Any, target: Any) -> Any:
+    """NumPy's arrays stay so: on a device, a 64-bit count would be cut to 32 bits."""
+    if isinstance(target, np.ndarray | np.generic):
+        return np.array(x)
+    return jax.device_put(x, _sharding(target))
+
+
 def _tensor(name: str, key: str, arrays: Mapping[str, Any]) -> Quantized:
     header = _header.from_key(key, name)
     due = [part for part, spec in zip(ARRAYS, header.stored(), strict=True) if spec]
@@ -121,7 +128,7 @@ def fitted(name: str, stored: Any, like: Any) -> Any:
     elif is_quantized(stored):
         stored = jax.jit(Quantized.dequantize, static_argnums=1)(stored, like.dtype)
     stored = stored if stored.dtype == like.dtype else stored.astype(like.dtype)
-    return jax.tree.map(lambda x, target: jax.device_put(x, _sharding(target)), stored, like)
+    return jax.tree.map(_placed, stored, like)
 
 
 def fitted_state(name: str, stored: Any, like: Any) -> Any:

@@ -10,6 +10,8 @@ a loss scaler's division of every gradient.
 
 `fitted_to` holds the format maximum that each scale was made for, or 0, so that the state means the
 same under another format.
+
+Transformer Engine's state has only the scales and the histories, and may be used as it is.
 """
 
 import functools
@@ -36,6 +38,8 @@ COLLECTION = "fp8_metas"
 TENSORS = "x", "kernel", "grad"
 """In the order of the rows of the core's state."""
 
+OPTIONAL = "uses", "fitted_to"
+
 State = Mapping[str, Array]
 
 
@@ -49,11 +53,17 @@ def initial(length: int) -> dict[str, Array]:
 
 def variable_names(suffix: str) -> dict[str, str]:
     """What a module calls each part of one product's state. An MLP's suffixes are _0 and _1."""
-    return {part: f"{part}{suffix}" for part in ("uses", "fitted_to")} | {
+    return {part: f"{part}{suffix}" for part in OPTIONAL} | {
         f"{tensor}_{part}": f"{tensor}{suffix}_{part}"
         for tensor in TENSORS
         for part in ("scale", "amax_history")
     }
+
+
+def held_names(names: Mapping[str, str], has: Callable[[str], bool]) -> dict[str, str]:
+    """Those of `variable_names` that a module has; none, unless they are enough to run."""
+    held = {part: name for part, name in names.items() if has(name)}
+    return held if names.keys() - held.keys() <= set(OPTIONAL) else {}
 
 
 _PRODUCTS = [variable_names(suffix) for suffix in ("", "_0", "_1")]
@@ -98,8 +108,12 @@ def is_named(name: str, has_sibling: Callable[[str], bool]) -> bool:
     return any(has_sibling(names["grad_amax_history"]) for names in products)
 
 
+def _first_product(node: Mapping[str, Any]) -> dict[str, str]:
+    return next(filter(None, (held_names(names, node.__contains__) for names in _PRODUCTS)), {})
+
+
 def _is_layer(node: Any) -> bool:
-    return isinstance(node, Mapping) and any(set(n.values()) <= set(node) for n in _PRODUCTS)
+    return isinstance(node, Mapping) and bool(_first_product(node))
 
 
 def _is_state(node: Any) -> bool:
@@ -153,8 +167,13 @@ def next_state(gradient: Any, state: Any) -> Any:
     def keep_idle(new: Any, old: Any) -> Any:
         if not _is_layer(new):
             return new
-        (uses,) = jax.tree.leaves(next(new[n["uses"]] for n in _PRODUCTS if n["uses"] in new))
-        return jax.tree.map(functools.partial(jnp.where, uses > 0), new, old)
+        names = _first_product(new)
+        (sign,) = jax.tree.leaves(new[names.get("uses", names["x_scale"])])
+
+        def choose(path: Any, now: Array, was: Array) -> Array:
+            return jnp.where(sign > 0, now, was) if path[0].key in _NAMES else now
+
+        return jax.tree.map_with_path(choose, new, old)
 
     return jax.tree.map(keep_idle, gradient, state, is_leaf=_is_layer)
 
@@ -172,7 +191,7 @@ def update_collections(new: Mapping[str, Any], original: Mapping[str, Any]) -> A
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def begin(rule: delayed.History, maxima: tuple[float, ...], state: State) -> tuple[State, Array]:
     """Makes the update that the last step left pending. Also gives the core's view of the state."""
-    values = {name: lax.convert_element_type(x, jnp.float32) for name, x in state.items()}
+    values = initial(0) | {n: lax.convert_element_type(x, jnp.float32) for n, x in state.items()}
     uses = jnp.where(values["uses"] > 0, values["uses"], 1)
     updated, rows, fitted = {"uses": jnp.ones_like(uses)}, [], []
     for slot, (tensor, top) in enumerate(zip(TENSORS, maxima, strict=True)):
@@ -220,4 +239,4 @@ def finish(updated: State, recorded: Array, dtypes: Mapping[str, Any]) -> State:
     result = dict(updated)
     for slot, tensor in enumerate(TENSORS):
         result[f"{tensor}_amax_history"] = updated[f"{tensor}_amax_history"].at[0].set(amax[slot])
-    return {name: lax.convert_element_type(x, dtypes[name]) for name, x in result.items()}
+    return {name: lax.convert_element_type(result[name], dtype) for name, dtype in dtypes.items()}

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -11,8 +11,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from narrowcast.jax._autocast import active, make_setting
 from narrowcast.jax._host import capabilities
 from narrowcast.jax._operands import as_operands
-from narrowcast.jax._quantized import Quantized, converted, is_quantized
-from narrowcast_core.checks import check_flag, check_integer
+from narrowcast.jax._quantized import TRAINING, Quantized, converted, is_quantized
+from narrowcast_core.checks import UnsupportedError, check_flag, check_integer
 from narrowcast_core.layout import Layout
 from narrowcast_core.plan import Recipe, Setting
 
@@ -27,11 +27,24 @@ def setting_for(recipe: Recipe | None, emulate: bool) -> Setting:
     return make_setting(recipe, emulate or bool(around and around.emulate))
 
 
+@jax.custom_jvp
+def _undifferentiated(kernel: Any) -> Any:
+    return kernel
+
+
+@_undifferentiated.defjvp
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise UnsupportedError(
+        "a kernel that is quantized inside the function that is differentiated would get a "
+        f"gradient of zero. Give the layer the plain kernel, or quantize it outside. {TRAINING}"
+    )
+
+
 def stored(kernel: Any, setting: Setting, training: bool, summed: int, depth: int) -> Quantized:
     check_flag("training", training)
     layout = Layout.of_weight(capabilities().admit(setting), training).flipped()
     (kernel,) = as_operands(kernel=kernel)
-    q: Quantized = converted(kernel, layout, summed, depth)
+    q: Quantized = converted(_undifferentiated(kernel), layout, summed, depth)
     if is_quantized(kernel) or isinstance(kernel, jax.core.Tracer):
         return q
     if isinstance(sharding := kernel.sharding, NamedSharding) and not sharding.mesh.explicit_axes:

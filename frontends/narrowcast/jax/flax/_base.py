@@ -1,5 +1,6 @@
 """Gives a layer's definition the variables and the RNG streams of Linen."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -61,7 +62,8 @@ class Module(nn.Module, Layer):
     @nn.nowrap
     def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:
         collection = self._collection
-        if not self.has_variable(collection, names["uses"]):
+        held = _state.held_names(names, functools.partial(self.has_variable, collection))
+        if not held:
             if not self.is_mutable_collection(collection):
                 raise ValueError(
                     f"delayed scaling needs the collection {collection!r}: call init inside the "
@@ -69,7 +71,7 @@ class Module(nn.Module, Layer):
                 )
             for part, value in _state.initial(length).items():
                 self.put_variable(collection, names[part], value)
-        return {part: self.get_variable(collection, name) for part, name in names.items()}
+        return {part: self.get_variable(collection, name) for part, name in (held or names).items()}
 
     @nn.nowrap
     def _rounding_key(self) -> Array:

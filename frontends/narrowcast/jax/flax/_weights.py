@@ -1,9 +1,11 @@
 """Quantizing a Linen model's kernels."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import linen as nn
 from flax.core import meta
 
@@ -66,6 +68,18 @@ def _find(run: Callable[[Any], Any], variables: Any) -> dict[str, _Use]:
     return found
 
 
+def _lacks_training(model: nn.Module, method: Any, inputs: Any) -> bool:
+    """Whether the method has an argument of that name, which `inputs` do not fill."""
+    method = method if callable(method) else getattr(type(model), method or "__call__")
+    signature = inspect.signature(getattr(method, "__func__", method))
+    filled = signature.bind_partial(model, *inputs).arguments
+    return "training" in signature.parameters.keys() - filled.keys()
+
+
+def _example(x: Any) -> Any:
+    return jnp.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x
+
+
 def quantize_params(
     model: nn.Module,
     variables: Mapping[str, Any],
@@ -84,6 +98,7 @@ def quantize_params(
     Args:
         recipe: by default, that of a stock layer's product, or of `autocast`, or the default one.
         training: also holds backward's copy, where that is not the transpose of the forward one.
+            A model that has an argument of this name is given it too.
         skip: patterns for the kernels or modules to leave, such as "head" or "*/wo_kernel"; or a
             predicate of a kernel's name.
     """
@@ -97,7 +112,9 @@ def quantize_params(
     if any(isinstance(x, Recipe) for x in inputs):
         raise TypeError("the model's inputs follow its variables; pass the recipe as recipe=")
     options = {"rngs": {"params": jax.random.key(0)}, "mutable": True, **options}
-    uses = _find(lambda variables: model.apply(variables, *inputs, **options), variables)
+    if _lacks_training(model, options.get("method"), inputs):
+        options["training"] = training
+    uses = _find(lambda v: model.apply(v, *map(_example, inputs), **options), variables)
     names = _weights.chosen(uses, skip)
 
     def quantize(path: Any, node: Any) -> Any:
