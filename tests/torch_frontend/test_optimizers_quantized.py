@@ -102,6 +102,29 @@ def test_the_master_starts_from_the_initial_values_while_they_hold(name):
         other = layer_under(name, seed=2)
 
 
+@pytest.mark.parametrize("name", ["delayed", "mxfp4"])
+def test_a_step_does_not_undo_a_clamp(name):
+    weight = layer_under(name).weight
+    push(optimizer := FusedSGD([weight], 1e-3), weight, [0])
+    optimizer.param_groups[0]["lr"] = 0
+    want = weight.detach().clamp_(-0.04, 0.04).float()
+    push(optimizer, weight, [1])
+    assert error(weight.detach(), want) < 0.01
+
+
+@pytest.mark.parametrize("name", ["current", "nvfp4"])
+def test_small_steps_survive_a_mask_at_every_step(name):
+    weight = layer_under(name).weight
+    start, weight.grad = weight.detach().float(), torch.ones(weight.shape).to(weight)
+    optimizer = FusedSGD([weight], 1e-4)
+    with pytest.warns(RuntimeWarning, match="edit optimizer.state"):  # noqa: PT031
+        for _ in range(9):
+            weight.detach()[0, :4].zero_()
+            optimizer.step()
+    moved = start - optimizer.state[weight]["master_param"]
+    assert moved.median().item() == pytest.approx(9e-4, rel=0.2)
+
+
 @every_recipe
 def test_resumes_bit_for_bit_with_the_model_loaded_second(name):
     def build(seed):

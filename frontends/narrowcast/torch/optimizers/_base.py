@@ -17,9 +17,14 @@ from narrowcast.torch.optimizers._plan import Form, Member, Plan, fingerprint
 from narrowcast.torch.optimizers._settings import Row, Scaling, own_count
 from narrowcast.torch.optimizers._state import COUNT, MASTER, Precision, State, stamp
 from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._dispatch import RoundedUpdateWarning
 from narrowcast_backends import dispatch
 from narrowcast_core.checks import UnsupportedError, check_defaults
 from narrowcast_core.numerics.adam import Settings
+
+
+_EDITS = 8
+"""So many steps in a row that find a quantized weight written to make a habit."""
 
 
 def check_number(name: str, value: Any, below: float = float("inf")) -> None:
@@ -37,6 +42,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
     """The attributes that a copy needs."""
     capturable = False
     use_decoupled_grad = False
+    _edits = 0
 
     def __init__(
         self, params: Any, defaults: dict[str, Any], precision: Precision, set_grad_none: Any
@@ -84,10 +90,25 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         self._plan: tuple[Plan, list[Any]] | None = None
         self._stamps = {id(p): stamp(p) for p, state in self.state.items() if MASTER in state}
 
-    def _follow(self, param: Tensor, state: State) -> None:
-        if self._stamps.setdefault(id(param), now := stamp(param)) != now:
+    def _follow(self, param: Tensor, state: State) -> bool:
+        """Whether the weight had been written to."""
+        if written := self._stamps.setdefault(id(param), now := stamp(param)) != now:
             _state.follow(param, state)
             self._stamps[id(param)] = now
+        return written
+
+    def _follow_edits(self, plan: Plan) -> None:
+        written = [param for param, state in plan.mastered if self._follow(param, state)]
+        quantized = any(isinstance(param, QuantizedTensor) for param in written)
+        self._edits = self._edits + 1 if quantized else 0
+        if self._edits == _EDITS:
+            warnings.warn(
+                "quantized weights are written to between all steps. A write that moves a scale "
+                "resets the master weight to the codes, so small steps are lost; "
+                "edit optimizer.state[weight]['master_param'] instead",
+                RoundedUpdateWarning,
+                stacklevel=2,
+            )
 
     @torch.no_grad()
     def _follow_all(self) -> None:
@@ -213,8 +234,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         plan = self._prepare(members, grads, len(rows), guarded)
         if capturing:
             self._captured.append(plan)
-        for param, state in plan.mastered:
-            self._follow(param, state)
+        self._follow_edits(plan)
         varying = (group[name] for group in self.param_groups for name in (COUNT, "lr"))
         if guarded or self.capturable or any(isinstance(x, Tensor) for x in varying):
             plan.matrix.advance_on_device(rows, scaling)

@@ -133,24 +133,27 @@ def follow(param: Tensor, state: State) -> None:
     """
     if MASTER not in state or state[MASTER].dtype is torch.int16 or is_own_master(param):
         return
-    master = read(state, MASTER).to(param.device)
-    if isinstance(param, QuantizedTensor):
-        agrees = _agrees(param, master)
-    else:
-        agrees = master.to(param.dtype) == param
+    master, values = read(state, MASTER).to(param.device), _best(param)
+    agrees = _agrees(param, master)
     # Among mostly new values, agreement is chance. And a zero that an edit left must stay one.
-    values = _best(param)
     kept = agrees.all() | (agrees & (2 * agrees.sum() > agrees.numel()) & (values != 0))
+    if isinstance(param, QuantizedTensor):  # New neighbours may bring a finer scale.
+        kept &= _agrees(param, torch.where(kept, master, values))
     assign(state, encode(MASTER, torch.where(kept, master, values), state[MASTER].dtype))
 
 
-def _agrees(param: QuantizedTensor, master: Tensor) -> Tensor:
+def _agrees(param: Tensor, master: Tensor) -> Tensor:
+    if not isinstance(param, QuantizedTensor):
+        return master.to(param.dtype) == param
     held = param._unwrap()
     layout, scale = replace(held._layout, second=None), held._stored[1]
     values = held._values("float32")
-    agrees: Tensor = store(HOST, master, layout)._values("float32") == values
+    # An edit works in the weight's dtype, whose rounding of the amax moves every value a little.
+    slack = values.abs() * (torch.finfo(param.dtype).eps / 2 + 2.0**-21)
+    agrees: Tensor = (store(HOST, master, layout)._values("float32") - values).abs() <= slack
     if layout.first.delayed:  # Its scale is either fitted to it, or the one that a step left.
-        again = store(HOST, master, layout, HOST.divide(1.0, scale))
+        again, element = store(HOST, master, layout, HOST.divide(1.0, scale)), layout.first.element
         again._stored[1].copy_(scale)
-        agrees |= again._values("float32") == values
+        reach = scale.reshape(()) * (element.max * (1 + 2.0 ** -(element.mantissa + 2)))
+        agrees |= (again._values("float32") == values) & (master.abs() <= reach)
     return agrees
