@@ -1,5 +1,6 @@
 """The optimizers on high-precision weights, against PyTorch's."""
 
+import contextlib
 import copy
 import io
 import math
@@ -10,7 +11,7 @@ import safetensors.torch
 import torch
 
 from narrowcast.torch import _upload, optimizers
-from narrowcast.torch.optimizers import FusedAdam, FusedSGD, multi_tensor_applier
+from narrowcast.torch.optimizers import FusedAdam, FusedSGD, _base, _state, multi_tensor_applier
 from torch_support import DEVICE, assert_equal, error, randn
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.uint8
@@ -240,6 +241,85 @@ def test_under_capture_a_table_is_patched_from_what_was_last_sent(monkeypatch):
     assert sent.tolist() == [1, 2, 3]
 
 
+@contextlib.contextmanager
+def as_if_capturing():
+    with pytest.MonkeyPatch.context() as patch:
+        for module in _base, _state:
+            patch.setattr(module, "is_capturing", lambda device: True)
+        yield
+
+
+def lasting(optimizer):
+    owners = *optimizer.param_groups, *optimizer.state.values()
+    return [x for owner in owners for x in owner.values() if isinstance(x, torch.Tensor)]
+
+
+def warmed_up():
+    """Its second parameter has its own count."""
+    params = [torch.nn.Parameter(randn(16).bfloat16()) for _ in range(2)]
+    optimizer = FusedAdam(params, 0.1, master_weights=True, capturable=True)
+    initial = copy.deepcopy(optimizer.state_dict())
+    return train(optimizer, range(2), lambda step, i: step < i), initial
+
+
+@pytest.mark.parametrize("how", ["load", "initialize"])
+def test_a_reset_after_a_capture_is_in_the_graphs_memory(how):
+    optimizer, initial = warmed_up()
+    with as_if_capturing():
+        held = lasting(train(optimizer, [2]))
+    if how == "load":
+        optimizer.load_state_dict(initial)
+        assert optimizer.param_groups[0]["step"] == 0
+    for p in members(optimizer):
+        if how == "initialize":
+            optimizer.initialize_state(p)
+        assert not optimizer.state[p]["exp_avg_sq"].any()
+        assert_equal(optimizer.state[p]["master_param"], p.detach().float())
+    assert optimizer.state[p]["step"] == 0
+    assert set(map(id, lasting(optimizer))) == set(map(id, held))
+
+
+def test_a_capture_after_a_load_makes_no_state():
+    """A replay would make it again, and so count the same step for ever."""
+    optimizer, _ = warmed_up()
+    optimizer.load_state_dict(optimizer.state_dict())
+    held = lasting(optimizer)
+    with as_if_capturing():
+        assert list(map(id, lasting(train(optimizer, [2])))) == list(map(id, held))
+        with pytest.raises(RuntimeError, match="same parameters"):
+            train(optimizer, [3], lambda step, i: i == 0)
+        optimizer.param_groups[0]["lr"] = 0.5
+        with pytest.raises(RuntimeError, match="fill_"):
+            train(optimizer, [3])
+
+
+@pytest.mark.backend
+def test_a_parameter_that_shrinks_in_place_is_not_overrun():
+    p = torch.nn.Parameter(whole := torch.zeros(4, 16, device=DEVICE))
+    optimizer = train(FusedSGD([p], 1.0, 0.9), [0])
+    p.data, rest = p.data[:2], whole[2:].clone()
+    with pytest.raises(ValueError, match=r"\(2, 16\), and its momentum_buffer \(4, 16\)"):
+        train(optimizer, [1])
+    del optimizer.state[p]
+    train(optimizer, [1])
+    assert_equal(whole[2:], rest)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, FP16])
+def test_state_as_megatron_makes_and_moves_it(dtype):
+    def build(seed):
+        p = torch.nn.Parameter(randn(40, seed=seed).half())
+        optimizer = FusedAdam([p], master_weights=True, exp_avg_dtype=dtype)
+        optimizer.state[p].update(exp_avg=torch.zeros_like(p), exp_avg_sq=torch.zeros_like(p))
+        return p, train(optimizer, [seed], size=10**seed)
+
+    (p, first), (q, second) = build(0), build(2)
+    assert [first.state[p][k].dtype for k in ("exp_avg", "exp_avg_sq")] == [dtype, torch.float32]
+    for name in first.state[p]:
+        second.set_scaled_state(q, name, first.get_unscaled_state(p, name))
+    assert_equal(snapshot(train(second, [1])), snapshot(train(first, [1])))
+
+
 def test_a_write_to_the_weight_reaches_its_master():
     p = torch.nn.Parameter(randn(16).bfloat16())
     optimizer = train(FusedAdam([p], master_weights=True), [0])
@@ -372,8 +452,9 @@ def test_bad_parameters():
         FusedAdam(table.parameters()).step()
     with pytest.raises(TypeError, match="float64"):
         train(FusedAdam(awkward(torch.float64)), [0])
-    with pytest.warns(RuntimeWarning, match="master_weights=True"):
-        FusedAdam(awkward(BF16), lr=1e-5)
+    for dtype, lr in (BF16, 1e-5), (FP16, 5e-6):
+        with pytest.warns(RuntimeWarning, match="master_weights=True"):
+            FusedAdam(awkward(dtype), lr=lr)
 
 
 @pytest.mark.backend

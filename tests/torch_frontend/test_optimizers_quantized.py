@@ -89,6 +89,26 @@ def test_a_delayed_scale_never_saturates_and_moves_only_when_it_must():
     assert error(weight.detach(), master) < 0.04
 
 
+def test_a_delayed_scale_of_zero_does_not_stand():
+    """The kernel would multiply by its inverse."""
+    weight = layer_under("delayed").weight
+    for x in weight._arrays()[:2]:
+        x.view(torch.uint8).zero_()
+    push(FusedSGD([weight], 0.0), weight, [0])
+    assert weight.scales() > 0
+    assert not weight.detach().float().any()
+
+
+@pytest.mark.filterwarnings("ignore:Step runs on")
+def test_a_weight_that_no_kernel_takes_is_stepped_apart():
+    with te.quantized_model_init(recipe=STEADY["current"], emulate=True):
+        weights = [linear(width, 16).weight for width in (32, 48, 64)]
+    for weight in weights:
+        weight.grad = torch.ones(weight.shape).to(weight)
+    (optimizer := FusedAdam(weights, exp_avg_dtype=torch.uint8)).step()
+    assert [len(batch._entries) for batch in optimizer._plan[0]._batches] == [2, 1]
+
+
 @pytest.mark.parametrize("name", ["delayed", "mxfp8"])
 def test_the_master_starts_from_the_initial_values_while_they_hold(name):
     layer = layer_under(name, keep=True)

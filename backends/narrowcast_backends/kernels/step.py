@@ -74,6 +74,7 @@ def _next_scale(found: tl.tensor, TOP: tl.constexpr) -> tl.tuple:
     """`standing.next_scale`, from an amax and the scale beside it; and whether it has moved."""
     largest, scale = tl.load(found), tl.load(found + 1)
     fits = (largest <= scale * TOP) & ((largest * _SLACK >= scale * TOP) | (largest == 0))
+    fits &= scale > 0  # A tensor that was never written has none.
     least = as_bits(tl.maximum(largest * (_HEADROOM / TOP), tl.full([], _SMALLEST, tl.float32)))
     mantissa = as_bits(scale) & _MANTISSA
     moved = as_float(((least - mantissa + _MANTISSA) & ~_MANTISSA) | mantissa)

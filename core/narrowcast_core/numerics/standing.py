@@ -17,7 +17,7 @@ MANTISSA = 0x7FFFFF
 def next_scale(host: Host, scale: Array, amax: Array, top: float) -> Array:
     """`amax` is of the finite values, and `top` the format's maximum."""
     reach = scale * top
-    fits = (amax <= reach) & ((amax * SLACK >= reach) | (amax == 0))
+    fits = (scale > 0) & (amax <= reach) & ((amax * SLACK >= reach) | (amax == 0))
     least = host.bitcast(host.xp.clip(amax * (HEADROOM / top), SMALLEST, None), "int32")
     mantissa = host.bitcast(scale, "int32") & MANTISSA
     moved = ((least - mantissa + MANTISSA) & ~MANTISSA) | mantissa

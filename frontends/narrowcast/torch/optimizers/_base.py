@@ -14,14 +14,13 @@ from torch.amp.grad_scaler import OptState
 from narrowcast.torch._upload import is_capturing
 from narrowcast.torch.optimizers import _loading, _state
 from narrowcast.torch.optimizers._plan import Form, Member, Plan, fingerprint
-from narrowcast.torch.optimizers._settings import Row, Scaling, own_count
+from narrowcast.torch.optimizers._settings import Row, Scaling, own_count, place_count
 from narrowcast.torch.optimizers._state import COUNT, MASTER, Precision, State, stamp
 from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast.torch.tensor._dispatch import RoundedUpdateWarning
 from narrowcast_backends import dispatch
 from narrowcast_core.checks import UnsupportedError, check_defaults
 from narrowcast_core.numerics.adam import Settings
-
 
 _EDITS = 8
 """So many steps in a row that find a quantized weight written to make a habit."""
@@ -52,8 +51,8 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
             warnings.warn(message, DeprecationWarning, stacklevel=3)
         self._precision, self.set_grad_none = precision, set_grad_none
         self.master_weights = precision.master_weights
-        self._captured: list[Plan] = []
-        """A graph reads what these hold."""
+        self._captured: list[Any] = []
+        """What graphs read and write. It must not be freed, whatever takes its place."""
         super().__init__(params, defaults)
         self._trust_masters()
 
@@ -82,8 +81,10 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         """Where a replay will find it."""
         if self.capturable and group["params"] and not (first := group["params"][0]).is_meta:
             if not isinstance(lr := group["lr"], Tensor):
+                _state.refuse_capture(first.device)
                 group["lr"] = torch.full((), lr, dtype=torch.float32, device=first.device)
             elif lr.device != first.device:
+                _state.refuse_capture(first.device)
                 group["lr"] = lr.to(first.device)
 
     def _trust_masters(self) -> None:
@@ -155,6 +156,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
                 if form.moments and form.moments[0] not in state:
                     if grad is None:
                         continue
+                    _state.refuse_capture(param.device)
                     if isinstance(count, Tensor) or count:
                         state[COUNT] = own_count(0)
                 elif grad is None and advances and form.moments and COUNT not in state:
@@ -177,12 +179,6 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
             if plan.admit(grads):
                 return plan
         for param, state, form, _ in members:
-            needed = [*form.moments, *[MASTER] * bool(self._precision.of_master(param))]
-            if is_capturing(param.device) and not state.keys() >= set(needed):
-                raise RuntimeError(
-                    "the optimizer would make its state inside a CUDA graph, and reset it at "
-                    "each replay; take one step before the capture"
-                )
             _state.complete(param, state, self._precision, form.moments)
         plan = Plan(members, grads, rows, guarded)
         plan.admit(grads)
@@ -225,15 +221,16 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
     def _update(self, scaling: Scaling) -> None:
         for group in self.param_groups:
             self._place_lr(group)
+        first = next((group["params"][0] for group in self.param_groups if group["params"]), None)
+        if capturing := first is not None and is_capturing(first.device):
+            self._check_capture()
         members, grads, rows = self._muster()
         if not any(row.advances for row in rows):
             return
-        if capturing := is_capturing(members[0][0].device):
-            self._check_capture()
         guarded = scaling.scale is not None or scaling.found_inf is not None
         plan = self._prepare(members, grads, len(rows), guarded)
         if capturing:
-            self._captured.append(plan)
+            self._captured += plan, [dict(x) for x in (*self.param_groups, *self.state.values())]
         self._follow_edits(plan)
         varying = (group[name] for group in self.param_groups for name in (COUNT, "lr"))
         if guarded or self.capturable or any(isinstance(x, Tensor) for x in varying):
@@ -299,19 +296,14 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
 
         @torch.no_grad()
         def install(_: Any) -> None:
+            self.state.update(loaded)
             for group, was in zip(self.param_groups, before, strict=True):
                 if not isinstance(was["lr"], Tensor):
                     group["lr"] = float(group["lr"])
-                for name in ("lr", COUNT) if self._captured else ():
-                    if isinstance(was.get(name), Tensor):
-                        group[name] = was[name].fill_(float(group[name]))
+                if self._captured:
+                    self._keep_memory(group, was, old)
                 self._place_lr(group)
-            for param, state in loaded.items():
-                if self._captured and param in old:  # The graph goes on using the same memory.
-                    live = {name: x for name, x in old[param].items() if name in state}
-                    _state.assign(live, state)
-                    state = live
-                self.state[param] = state
+            self._place_counts()
             self._trust_masters()
 
         with (
@@ -319,6 +311,29 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
             self.register_load_state_dict_post_hook(install, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def _keep_memory(self, group: dict[str, Any], was: dict[str, Any], old: Any) -> None:
+        """Moves a loaded group to where a graph will look. What it lacks starts afresh there."""
+        for param in group["params"]:
+            if live := old.get(param):
+                new = self.state[param]
+                if COUNT in live:
+                    new.setdefault(COUNT, own_count(group[COUNT] if new else 0))
+                moments = tuple(name for name in self._precision.moments if name in live)
+                _state.complete(param, new, self._precision, moments)
+                _state.assign(live, new)
+                self.state[param] = live
+        for name in "lr", COUNT:
+            if isinstance(was.get(name), Tensor):
+                group[name] = was[name].fill_(float(group[name]))
+
+    def _place_counts(self) -> None:
+        """So that a capture may follow a load."""
+        if self.capturable and self.state:
+            device = next(iter(self.state)).device
+            for owner in *self.param_groups, *self.state.values():
+                if COUNT in owner:
+                    place_count(owner, device)
 
     @abc.abstractmethod
     def _check_saved(self, group: Mapping[str, Any]) -> None:

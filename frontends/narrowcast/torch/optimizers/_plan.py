@@ -17,7 +17,14 @@ from narrowcast.torch._launch import raw_stream
 from narrowcast.torch._upload import Mirror
 from narrowcast.torch.optimizers import _cpu
 from narrowcast.torch.optimizers._settings import Matrix
-from narrowcast.torch.optimizers._state import COUNT, MASTER, SCALE, State, is_own_master
+from narrowcast.torch.optimizers._state import (
+    COUNT,
+    MASTER,
+    SCALE,
+    State,
+    is_own_master,
+    refuse_capture,
+)
 from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast.torch.tensor._storage import ARRAYS
 from narrowcast_backends import dispatch
@@ -49,10 +56,10 @@ def fingerprint(members: Sequence[Member]) -> list[Any]:
     address = Tensor.data_ptr
     for param, state, form, row in members:
         if isinstance(param, QuantizedTensor):
-            found += id(state), form, row, param._layout
+            found += id(state), form, row, param._layout, param.shape
             found += [address(x) for x in _HELD(param) if x is not None]
         else:
-            found += id(state), form, row, address(param), param.stride()
+            found += id(state), form, row, address(param), param.dtype, param.shape, param.stride()
         found += map(address, state.values())
     return found
 
@@ -76,7 +83,13 @@ class _Entry:
                 self.shadow = torch.empty_like(param, memory_format=torch.contiguous_format)
         for name, x in state.items():
             if name != COUNT and not (name == MASTER and is_own_master(param)):
-                state[name] = self.arranged(x.to(param.device))
+                if name in (MASTER, *self.form.moments):
+                    _check_shape(name, x, param)
+                if (moved := self.arranged(x.to(param.device))) is not x:
+                    refuse_capture(param.device)
+                    state[name] = moved
+        if grad is not None:
+            _check_shape("gradient", grad, param)
         self.dtype = param.dtype if grad is None else grad.dtype
         arrays = self.operands(None)
         self.specs = Operands(Spec(self.shape, dtype_name(self.dtype)), *map(_spec, arrays[1:]))
@@ -107,6 +120,14 @@ class _Entry:
             return Operands(self._flat(grad), self.settings, None, *held, *param._arrays())
         weight = self._flat(param if self.shadow is None else self.shadow)
         return Operands(self._flat(grad), self.settings, weight, *held)
+
+
+def _check_shape(name: str, x: Tensor, param: Tensor) -> None:
+    if x.shape != param.shape:
+        raise ValueError(
+            f"a parameter has shape {tuple(param.shape)}, and its {name} {tuple(x.shape)}; "
+            "after resizing a parameter, drop its gradient and its optimizer.state"
+        )
 
 
 def _spec(x: Tensor | None) -> Spec | None:
@@ -201,10 +222,13 @@ class Plan:
                     )
                 uses[memory] += 1
                 options = rule, entry.layout, penalized, guarded, entry.aligned
-                kinds[options, param.device, uses[memory]].append(entry)
+                # No kernel takes these, and they must not drag the others to the reference.
+                ragged = entry.layout and entry.shape[-1] % narrow.BLOCK
+                apart = bool(ragged) and any(SCALE in name for name in entry.state)
+                kinds[options, param.device, uses[memory], apart].append(entry)
         self._batches = [
             _Batch(Step(*options), entries, device)
-            for (options, device, _), entries in kinds.items()
+            for (options, device, *_), entries in kinds.items()
         ]
 
     def admit(self, grads: list[Tensor | None]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._upload import Mirror
-from narrowcast.torch.optimizers._state import COUNT
+from narrowcast.torch.optimizers._state import COUNT, refuse_capture
 from narrowcast_core.numerics.adam import Settings
 
 _COLUMN = Settings(*range(len(Settings._fields)))
@@ -33,8 +33,19 @@ class Scaling(NamedTuple):
     found_inf: Tensor | None
 
 
+def place_count(owner: dict[str, Any], device: torch.device) -> None:
+    count = owner[COUNT]
+    if not isinstance(count, Tensor):
+        refuse_capture(device)
+        owner[COUNT] = torch.full((), count, dtype=torch.int32, device=device)
+    elif count.device != device or count.ndim:
+        refuse_capture(device)
+        owner[COUNT] = _scalar(count, device)
+
+
 def own_count(count: Tensor | int) -> Tensor:
     if isinstance(count, Tensor):
+        refuse_capture(count.device)
         return count.clone()
     return torch.tensor(count, dtype=torch.int32, device="cpu")
 
@@ -70,10 +81,7 @@ class Matrix:
         if scaling.scale is not None:
             out[:, _COLUMN.loss_scale] = _scalar(scaling.scale, device)
         for _, owner, _ in rows:
-            if not isinstance(owner[COUNT], Tensor):
-                owner[COUNT] = torch.full((), owner[COUNT], dtype=torch.int32, device=device)
-            elif owner[COUNT].device != device or owner[COUNT].ndim:
-                owner[COUNT] = _scalar(owner[COUNT], device)
+            place_count(owner, device)
         moving = [row.owner[COUNT] for row in rows if row.advances]
         if scaling.found_inf is None:
             torch._foreach_add_(moving, 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import HOST, dtype_name
+from narrowcast.torch._upload import is_capturing
 from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import check_float
@@ -64,6 +65,16 @@ def stamp(param: Tensor) -> tuple[int, int]:
     return held._version, held.data_ptr()
 
 
+def refuse_capture(device: torch.device) -> None:
+    """To be called before making or moving anything that must last from step to step."""
+    if is_capturing(device):
+        raise RuntimeError(
+            "the optimizer would make its state inside a CUDA graph, and reset it at each replay; "
+            "take one step before the capture, with gradients for the same parameters, and from "
+            "then on change a learning rate only in place, with fill_"
+        )
+
+
 def read(state: State, name: str) -> Tensor:
     """As fp32: the tensor itself, if that is how it is stored."""
     return narrow.widen(HOST, state[name], state.get(name + SCALE))  # type: ignore[no-any-return]
@@ -87,6 +98,7 @@ def assign(state: State, new: State) -> None:
 
 
 def zeros(param: Tensor, name: str, dtype: torch.dtype) -> State:
+    refuse_capture(param.device)
     made = {name: torch.zeros(param.shape, dtype=dtype, device=param.device)}
     if scale := narrow.scale_spec(HOST.spec(made[name])):
         made[name + SCALE] = torch.ones(scale.shape, dtype=torch.uint8, device=param.device)
@@ -97,8 +109,12 @@ def complete(param: Tensor, state: State, precision: Precision, moments: tuple[s
     """Adds what is missing."""
     check_parameter(param)
     for name in moments:
+        dtype = precision.moments[name]
         if name not in state:
-            state.update(zeros(param, name, precision.moments[name]))
+            state.update(zeros(param, name, dtype))
+        elif _is_foreign(state, name, dtype):  # Megatron-LM puts `zeros_like(param)` there.
+            refuse_capture(param.device)
+            state.update(encode(name, state[name], dtype))
     if is_own_master(param):
         if precision.master_weights:
             state[MASTER] = param.detach()
@@ -106,9 +122,17 @@ def complete(param: Tensor, state: State, precision: Precision, moments: tuple[s
         return
     if MASTER in state and state[MASTER].dtype is torch.int16 and not _takes_remainder(param):
         del state[MASTER]
-    if MASTER not in state and (dtype := precision.of_master(param)):
-        split = dtype is torch.int16
-        state.update(zeros(param, MASTER, dtype) if split else encode(MASTER, _best(param), dtype))
+    if MASTER not in state and (kind := precision.of_master(param)):
+        refuse_capture(param.device)
+        split = kind is torch.int16
+        state.update(zeros(param, MASTER, kind) if split else encode(MASTER, _best(param), kind))
+
+
+def _is_foreign(state: State, name: str, dtype: torch.dtype) -> bool:
+    """Whether it holds bare values, which are not how `dtype` is stored."""
+    x = state[name]
+    bare = x.is_floating_point() and name + SCALE not in state
+    return bool(bare and (x.dtype is not dtype or dtype_name(dtype) in narrow.SCALED))
 
 
 def _takes_remainder(param: Tensor) -> bool:

@@ -11,15 +11,15 @@ from narrowcast.torch._host import HOST
 from narrowcast.torch.optimizers import _state
 from narrowcast.torch.optimizers._base import FusedOptimizer, check_number
 from narrowcast.torch.optimizers._plan import Form
-from narrowcast.torch.optimizers._state import MASTER, Precision, State
+from narrowcast.torch.optimizers._state import COUNT, MASTER, SCALE, Precision, State
 from narrowcast_core.checks import check_choice, check_defaults
 from narrowcast_core.numerics import narrow
 from narrowcast_core.numerics.adam import Settings
 
 _MOMENTS = "exp_avg", "exp_avg_sq"
 _MOMENT_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.uint8
-_LOST_BELOW = 2.0**-14
-"""Half the spacing of bfloat16 at 0.02, a usual weight. Adam's step is about its learning rate."""
+_LOST_BELOW = {torch.bfloat16: 2.0**-14, torch.float16: 2.0**-17}
+"""Half the spacing at 0.02, a usual weight. Adam's step is about its learning rate."""
 
 
 class FusedAdam(FusedOptimizer):
@@ -82,17 +82,18 @@ class FusedAdam(FusedOptimizer):
 
     def _warn_of_lost_steps(self) -> None:
         for group in self.param_groups:
-            bare = (
-                p for p in group["params"] if p.requires_grad and not self._precision.of_master(p)
-            )
-            if any(p.dtype is torch.bfloat16 for p in bare) and 0 < group["lr"] < _LOST_BELOW:
-                warnings.warn(
-                    f"at lr={float(group['lr']):g}, most steps of a bfloat16 weight are rounded "
-                    "away; pass master_weights=True (and store_param_remainders=True, for memory)",
-                    RuntimeWarning,
-                    stacklevel=3,
-                )
-                return
+            trained = (p for p in group["params"] if p.requires_grad)
+            bare = {p.dtype for p in trained if not self._precision.of_master(p)}
+            for dtype, least in _LOST_BELOW.items():
+                if dtype in bare and 0 < group["lr"] < least:
+                    warnings.warn(
+                        f"at lr={float(group['lr']):g}, most steps of a {dtype} weight are rounded "
+                        "away; pass master_weights=True (in bfloat16, store_param_remainders=True "
+                        "halves their memory)",
+                        RuntimeWarning,
+                        stacklevel=3,
+                    )
+                    return
 
     def _check_group(self, group: Mapping[str, Any]) -> None:
         for name in "lr", "eps", "weight_decay":
@@ -145,8 +146,9 @@ class FusedAdam(FusedOptimizer):
         return state
 
     def _named(self, param: Tensor, state_name: str) -> State:
-        check_choice("state_name", state_name, (*_MOMENTS, MASTER))
-        _state.complete(param, state := self._state_of(param), self._precision, _MOMENTS)
+        if state_name not in (state := self._state_of(param)):
+            check_choice("state_name", state_name, (*_MOMENTS, MASTER))
+        _state.complete(param, state, self._precision, _MOMENTS)
         if state_name not in state:
             raise ValueError("this parameter has no master_param; pass master_weights=True")
         self._follow(param, state)
@@ -158,22 +160,38 @@ class FusedAdam(FusedOptimizer):
         how, state = self._precision, self._state_of(param)
         if store_param_remainders is not None:
             how = how._replace(remainders=bool(store_param_remainders))
-        state.clear()
+        if not self._captured:
+            state.clear()
+        new: State = {COUNT: torch.zeros_like(state[COUNT])} if COUNT in state else {}
+        _state.complete(param, new, how, _MOMENTS)
+        _state.assign(state, new)
         self._plan = None
-        _state.complete(param, state, how, _MOMENTS)
         self._stamps[id(param)] = _state.stamp(param)
 
     @torch.no_grad()
     def get_unscaled_state(self, param: Tensor, state_name: str) -> Tensor:
-        """`exp_avg`, `exp_avg_sq` or `master_param`, as float32; a remainder, as its int16."""
+        """`exp_avg`, `exp_avg_sq` or `master_param`, as float32; a remainder, as its int16.
+
+        Any other key of `state[param]` comes as it is stored, since Megatron-LM asks for them all.
+        """
         state = self._named(param, state_name)
         stored: Tensor = state[state_name]
-        return stored if stored.dtype is torch.int16 else _state.read(state, state_name)
+        if stored.dtype is torch.int16 or state_name not in (*_MOMENTS, MASTER):
+            return stored
+        return _state.read(state, state_name)
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
-        """Stores what `get_unscaled_state` is to give. The next step carries it to the weight."""
+        """Stores what `get_unscaled_state` is to give. The next step carries it to the weight.
+
+        Scales are fitted to the values that are stored, so setting a `_scale` key changes nothing.
+        """
         state = self._named(param, state_name)
+        if state_name.endswith(SCALE):
+            return
+        if state_name == COUNT:
+            state[COUNT].fill_(unscaled_state.reshape(()))
+            return
         dtype, given = state[state_name].dtype, unscaled_state.to(param.device)
         if given.shape != param.shape or not (
             given.is_floating_point() or given.dtype is dtype is torch.int16
