@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -125,9 +126,24 @@ def test_what_would_lose_the_values_is_refused():
         q.erfinv_()
     with pytest.raises(BufferError, match="dequantize"):
         torch.from_dlpack(q)
-    group = torch.distributed.ProcessGroup(0, 1)  # It has no backend, and needs none to refuse.
-    with pytest.raises(ValueError, match="cannot write into"):
-        group.broadcast([q])
+
+
+def test_a_broadcast_is_received(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist, quantizer = torch.distributed, KINDS["mxfp8"][0]
+    store, tensors = dist.HashStore(), [quantizer(randn(4, 32, seed=i).cpu()) for i in range(2)]
+    want = tensors[0].dequantize()
+
+    def rank(i):
+        group = dist.ProcessGroup(store, i, 2)
+        kind = dist.ProcessGroup.BackendType.GLOO
+        group._register_backend(torch.device("cpu"), kind, dist.ProcessGroupGloo(store, i, 2))
+        group.broadcast([tensors[i]]).wait()
+        return group
+
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(rank, range(2)))
+    assert_equal([q.dequantize() for q in tensors], [want, want])
 
 
 def test_writes_through_a_view_reach_the_tensor(kind, q):

@@ -165,11 +165,11 @@ def test_built_on_the_meta_device(empty_first):
     torch.manual_seed(0)
     layer.reset_parameters()
     assert layer.fc1_weight is weight
-    weight.data.copy_(weight.dequantize())
     assert_equal(weight.get_high_precision_init_val(), fused_mlp().fc1_weight.detach().cpu())
     assert_equal(step(layer, "mxfp8", randn(3, 24)), step(fused_mlp(), "mxfp8", randn(3, 24)))
     weight.clear_high_precision_init_val()
-    layer.fc2_weight.data.zero_()
+    with pytest.warns(UserWarning, match="init_sync=False"):
+        layer.fc2_weight.data.copy_(layer.fc2_weight.dequantize())
     assert weight.get_high_precision_init_val() is None
     assert layer.fc2_weight.get_high_precision_init_val() is None
     assert not hasattr(stored("mxfp8").weight, "get_high_precision_init_val")

@@ -119,18 +119,18 @@ def _view(func: Any, x: Storage, args: Any, kwargs: Any) -> Any:
     return tree_map_only(Tensor, x._viewed_as, views)
 
 
-def _mutate(func: Any, args: Any, kwargs: Any) -> Any:
-    schema = func._schema
+def _written(schema: Any, args: Any, kwargs: Any) -> list[Any]:
     given = dict(zip((a.name for a in schema.arguments), args, strict=False)) | kwargs
-    written = [
-        given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write
-    ]
+    return [given.get(a.name) for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+
+
+def _mutate(func: Any, args: Any, kwargs: Any, written: Any) -> Any:
     targets = [x for x in tree_leaves(written) if isinstance(x, Storage)]
     if targets and torch.Tag.inplace_view in func.tags:
         raise UnsupportedError(
             f"{func} cannot change a quantized tensor's shape in place; take a view instead"
         )
-    if targets and any(word in schema.name for word in _INCREMENTS):
+    if targets and any(word in func._schema.name for word in _INCREMENTS):
         warnings.warn(
             "an in-place update of a quantized tensor is rounded to its few bits, so small steps "
             "are lost. Train quantized weights with "
@@ -153,6 +153,8 @@ def _mutate(func: Any, args: Any, kwargs: Any) -> Any:
 
     args, kwargs = tree_map_only(Storage, plain, (args, kwargs))
     result = func(*args, **kwargs)
+    if targets and func.namespace == "c10d":
+        torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
     for key, x in owners.items():
         x._write_whole(bases[key])
     return tree_map_only(Tensor, lambda y: originals.get(id(y), y), result)
@@ -176,13 +178,8 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
             x._arrays()[0].new_empty((), dtype=x.dtype).expand(x.shape), *args[1:], **kwargs
         )
     if func._schema.is_mutable:
-        return _mutate(func, args, kwargs)
-    # A collective's schema does not say that it writes to its first argument.
-    receives = func.namespace == "c10d" and func._schema.name.endswith("_")
-    if receives and any(isinstance(x, Storage) for x in tree_leaves(args[0])):
-        raise UnsupportedError(
-            f"{func} cannot write into a quantized tensor; communicate dequantize() and "
-            "copy_ the result in, or give DistributedDataParallel init_sync=False"
-        )
+        return _mutate(func, args, kwargs, _written(func._schema, args, kwargs))
+    if func.namespace == "c10d" and func._schema.name.endswith("_"):
+        return _mutate(func, args, kwargs, args[0])  # A collective's schema does not say so.
     args, kwargs = tree_map_only(Storage, lambda x: x._read(x.dtype), (args, kwargs))
     return func(*args, **kwargs)
