@@ -40,7 +40,7 @@ def index_of(weights: str) -> str:
 def first_line(error: BaseException) -> str:
     """With the second too, if the first only announces it."""
     lines = [line.strip() for line in str(error).splitlines() if line] or [type(error).__name__]
-    return " ".join(lines[: 1 + lines[0].endswith(":")])
+    return " ".join(lines[: 1 + lines[0].endswith(":")]).removesuffix(".")
 
 
 def read_json(path: Path) -> dict[str, Any]:
