@@ -184,3 +184,17 @@ def test_a_model_on_the_meta_device(trained):
     checkpoints.load(path, model, generators=False)
     assert_equal(empty.state_dict(), model.cpu().state_dict())
     assert_equal(torch.get_rng_state(), stream)
+
+
+def test_wrappers_leave_no_prefix_in_a_file(tmp_path):
+    def wrapped(model):
+        return torch.compile(nn.DataParallel(model), backend="eager")
+
+    source, path = stored("current", linear, seed=1), tmp_path / "run"
+    checkpoints.save(path, wrapped(source))
+    torch.save(wrapped(source).state_dict(), prefixed := tmp_path / "prefixed")
+    for file, wrap in (path, lambda model: model), (path, wrapped), (prefixed, wrapped):
+        checkpoints.load(file, wrap(layer := stored("current", linear)))
+        assert_equal(layer.state_dict(), source.state_dict())
+    with refused('Unexpected key.*"_orig_mod.module.weight"', layer):
+        checkpoints.load(prefixed, layer, strict=False)

@@ -19,6 +19,7 @@ import narrowcast.torch as te
 from narrowcast.recipe import DelayedScaling
 from narrowcast.torch import checkpoints
 from narrowcast_backends import dispatch
+from narrowcast_core.checks import UnsupportedError
 from support import RECIPES, every_recipe, limits
 from torch_saving_support import refused, snapshot, stored, values
 from torch_support import DEVICE, assert_equal, error, fp32_step, linear, mlp, randn, scales, step
@@ -64,6 +65,8 @@ def test_a_state_dict_is_plain_tensors_that_alias_the_model(name):
         lambda entry, w: (entry.__setitem__(slice(8), w[:8]), entry.data[8:].copy_(w[8:])),
         lambda entry, w: entry.copy_(w.requires_grad_()),
         lambda entry, w: [a.copy_(b) for a, b in zip(entry.chunk(2), w.chunk(2), strict=True)],
+        lambda entry, w: [a.copy_(w[:, 8 * i :][:, :8]) for i, a in enumerate(entry.split(8, 1))],
+        lambda entry, w: torch.add(entry * 0, w, out=entry),
         lambda entry, w: entry.view(2, 20, 32).copy_(w.view(2, 20, 32)),
         lambda entry, w: nn.init.zeros_(entry).__setitem__(w != 0, w.flatten()),
     ],
@@ -81,6 +84,91 @@ def test_an_entry_written_to_another_brings_its_scales():
     source, layer = stored("current", linear, seed=1), stored("current", linear)
     layer.state_dict()["weight"].data[:] = source.state_dict()["weight"].data[:]
     assert_equal(values(layer), values(source))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["current", "mxfp8"])
+def test_arithmetic_on_an_entry_uses_the_weights_values(name):
+    layer, other = stored(name, linear), stored(name, linear, seed=1)
+    state, w = layer.state_dict(), values(layer)["weight"]
+    mean = (state["weight"] + other.state_dict()["weight"].detach()) / 2
+    assert_equal(mean, (w + values(other)["weight"]) / 2)
+    other.load_state_dict(state | {"weight": 2 * state["weight"]})
+    assert error(other.weight.float(), 2 * w) < 1e-6
+    for key, x in snapshot(layer).items():  # Comparing draws no warning.
+        torch.testing.assert_close(state[key], x, rtol=1e-3, atol=0)
+        assert not (state[key] - x).any()
+
+
+def test_averaging_or_casting_the_stored_arrays_warns():
+    layer = stored("current", linear)
+    state, kept = layer.state_dict(), snapshot(layer)
+    for misuse in (
+        lambda: kept["weight.scales"].add_(state["weight.scales"].detach(), alpha=0.1),
+        lambda: torch._foreach_lerp_([kept["weight.scales"]], [state["weight.scales"]], 0.1),
+        lambda: kept["weight"] + state["weight"],
+        lambda: state["weight.scales"].to(torch.bfloat16),
+    ):
+        with pytest.warns(RuntimeWarning, match="dequantize_state_dict"):
+            misuse()
+
+    entry, before = state["weight.scales"], snapshot(layer)
+    with pytest.warns(RuntimeWarning):
+        mean = 0.5 * entry + 0.5 * kept["weight.scales"]
+    for misuse in lambda: entry.mul_(0.5), lambda: entry.data.copy_(mean):
+        with pytest.raises(UnsupportedError, match="dequantize_state_dict"):
+            misuse()
+    assert_equal(layer.state_dict(), before)
+
+
+@pytest.mark.parametrize("name", ["current", "mxfp8"])
+def test_codes_under_another_weights_scales_are_refused(name):
+    layer, other = stored(name, linear), stored(name, linear, seed=1)
+    other.weight.quantize_(5 * other.weight.float())
+    live, saved = layer.state_dict, snapshot
+    for state, given in (
+        (live(), saved(other)),
+        (live(), other.state_dict()),
+        (saved(layer), other.state_dict()),
+    ):
+        with refused("replaced without the weight's other keys", layer):
+            layer.load_state_dict(state | {"weight": given["weight"]})
+    layer.load_state_dict(other.state_dict() | {"weight": saved(other)["weight"]})
+    assert_equal(values(layer), values(other))
+
+
+def test_a_state_dict_updated_from_another_recipes():
+    layer, source = stored("nvfp4", linear), stored("current", linear, seed=1)
+    layer.load_state_dict(layer.state_dict() | snapshot(source))
+    assert error(layer.weight.float(), source.weight.float()) < 0.3
+
+
+def test_a_weight_whose_key_was_removed_is_missing():
+    model, state = stored("mxfp8", other_mlp), snapshot(source := stored("mxfp8"))
+    want = values(source) | {"2.weight": values(model)["2.weight"]}
+    del state["2.weight"]
+    result = model.load_state_dict(state, strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (["2.weight"], [])
+    assert_equal(values(model), want)
+
+
+def test_scales_start_afresh_at_the_same_address():
+    layer = linear()
+    for extra in {}, {"_extra_state": None}:
+        step(layer, "delayed", randn(7, 24))
+        held = layer.get_extra_state()  # As a CUDA graph would.
+        layer.load_state_dict(nn.Linear(24, 40).state_dict() | extra)
+        assert layer.get_extra_state() is held
+        assert scales(layer) == [1, 1, 1]
+
+
+def test_a_pickled_view_must_lie_within_its_arrays():
+    restore, (header, arrays, view, *rest) = (
+        stored("row", linear).weight.detach()[8:].__reduce_ex__(2)
+    )
+    assert restore(header, arrays, view, *rest).shape == (32, 24)
+    with pytest.raises(checkpoints.CheckpointError, match="damaged"):
+        restore(header, arrays, (*view[:2], view[2] + 24), *rest)
 
 
 @every_recipe
@@ -249,7 +337,7 @@ FAULTS = {
     "cast scales": ("2.weight.scales", lambda x: x.half(), "got torch.float16"),
     "no header": ("2.weight.header", None, "2.weight.header is missing"),
     "no copy": ("2.weight.second_codes", None, "second_codes is missing"),
-    "no codes": ("2.weight", None, "2.weight is missing"),
+    "no codes": ("2.weight", None, 'Missing key.*"2.weight"'),
     "stray array": ("2.weight.tensor_scale", lambda _: torch.ones(1), "does not belong"),
     "other shape": ("2.weight", lambda _: torch.ones(3, 3), "size mismatch for 2.weight"),
     "no bias": ("2.bias", None, 'Missing key.*"2.bias"'),

@@ -2,13 +2,14 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
+from torch.nn import DataParallel, Module
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from narrowcast.torch._saving import files, preflight, resume, scales, weights
@@ -30,6 +31,15 @@ def _check_arguments(model: object, optimizer: object) -> None:
         raise TypeError(f"optimizer must be an Optimizer or None; got {type(optimizer).__name__}")
 
 
+def _unwrapped(model: Module, keys: Collection[str] = ()) -> Module:
+    """Without the wrappers of `torch.compile` and data parallelism, unless `keys` name them."""
+    parallel = isinstance(model, DataParallel | DistributedDataParallel)
+    name = "module" if parallel else "_orig_mod"
+    if (inner := model._modules.get(name)) is None or any(k.startswith(f"{name}.") for k in keys):
+        return model
+    return _unwrapped(inner, keys)
+
+
 def save(
     path: str | os.PathLike[str],
     model: Module,
@@ -46,7 +56,7 @@ def save(
     _check_arguments(model, optimizer)
     if extra is not None and not isinstance(extra, Mapping):
         raise TypeError(f"extra must be a dict; got {type(extra).__name__}")
-    state = model.state_dict()
+    state = _unwrapped(model).state_dict()
     versions = getattr(state, "_metadata", {}).items()
     parts = {
         files.MODEL: state,
@@ -99,7 +109,8 @@ def _fitted(model: Module, state: Any, strict: bool) -> dict[str, Any]:
     ours = {id(layer._scaling) for layer in model.modules() if isinstance(layer, Scaled)}
     needed = {key: x for key, x in own.items() if id(x) not in ours}
     others = {k: x for k, x in given.items() if k in needed or not scales.is_key(k)}
-    preflight.compare(model, needed, others, strict)
+    disjoint = own.keys().isdisjoint(given)  # `load` returns no keys that would show it.
+    preflight.compare(model, needed, others, strict or disjoint)
     for key in (own.keys() - needed.keys()) & given.keys():  # Wrappers may hide these from `check`.
         scales.read(key, given[key], len(own[key]))
     if not preflight.may_rewrite(model):
@@ -125,7 +136,7 @@ def load(
     runs no pickle. The model may be stock, or hold its weights in another way than they were saved.
 
     Args:
-        strict: False allows keys that are missing or unexpected.
+        strict: False allows keys that are missing or unexpected, so long as some key fits.
         generators: False leaves the random number generators as they are.
         fnuz: says that Transformer Engine's FP8 weights come from gfx942, which it does not record.
     """
@@ -133,6 +144,7 @@ def load(
     check_flag("strict", strict)
     check_flag("generators", generators)
     parts = _parts(path, fnuz)
+    model = _unwrapped(model, parts[files.MODEL])
     state = _fitted(model, parts[files.MODEL], strict)
     streams = resume.fitted_generators(model, parts.get("generators") if generators else None)
     if optimizer is not None:

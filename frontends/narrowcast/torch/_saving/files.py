@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from narrowcast._extras import require
 from narrowcast.torch._saving import inert, te_weights, weights
-from narrowcast.torch._saving.live import Codes
+from narrowcast.torch._saving.live import Entry
 from narrowcast.torch.export._source import _weight_map
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.checks import UnsupportedError
@@ -37,7 +37,8 @@ class _Packer:
 
     def _add(self, name: str, x: Tensor) -> str:
         """Tied tensors are stored once. safetensors takes no others that share memory."""
-        if type(x) not in (Tensor, torch.nn.Parameter, Codes) or x.is_meta or x.is_sparse:
+        ordinary = type(x) in (Tensor, torch.nn.Parameter) or isinstance(x, Entry)
+        if not ordinary or x.is_meta or x.is_sparse:
             raise UnsupportedError(
                 f"{name} is a {type(x).__name__} ({x.layout}, on {x.device}), and only dense "
                 "tensors with data can be saved. For a sharded model, use "

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import LAYER_HOST
-from narrowcast.torch._saving.live import Codes
+from narrowcast.torch._saving.live import WAY_OUT, Codes, Entry, stranger
 from narrowcast.torch.tensor._storage import Initial
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.formats import FLOAT_MAX
@@ -58,8 +58,9 @@ def entries(key: str, weight: QuantizedTensor) -> dict[str, Tensor]:
         return {key: weight.dequantize()}
     header = Header.of(q)
     arrays = zip(ARRAYS, _SUFFIXES, q._stored, header.stored(), strict=True)
-    found = {key + end: _view(x, _as_saved(name, spec)) for name, end, x, spec in arrays if spec}
-    found[key] = Codes.of(found[key], lambda: weight)
+    kin = {end: _view(x, _as_saved(name, spec)) for name, end, x, spec in arrays if spec}
+    found: dict[str, Tensor] = {key + end: Entry.of(x, kin) for end, x in kin.items()}
+    found[key] = Codes.of(kin[""], kin).standing_for(lambda: weight)
     return found | {key + HEADER: from_bytes(header.encode()).clone()}
 
 
@@ -70,7 +71,7 @@ def _header(key: str, value: object) -> Header:
 
 
 def _array(key: str, value: object, saved: Spec | None) -> None:
-    if saved is None and value is not None:
+    if saved is None and value is not None and not isinstance(value, Entry):  # As `update` leaves.
         raise CheckpointError(f"{key} does not belong to the weight that its header describes")
     if saved is None:
         return
@@ -79,7 +80,7 @@ def _array(key: str, value: object, saved: Spec | None) -> None:
     if not isinstance(value, Tensor) or (value.shape, dtype_name(value.dtype)) != saved:
         raise CheckpointError(
             f"{key} is truncated, or was cast or replaced: its header calls for "
-            f"torch.{saved.dtype} {saved.shape}; got {describe(value)}"
+            f"torch.{saved.dtype} {saved.shape}; got {describe(value)}. {WAY_OUT}"
         )
 
 
@@ -91,9 +92,15 @@ def _joined(key: str, found: Mapping[str, Any]) -> Tensor:
     specs = header.stored()
     for name, end, spec in zip(ARRAYS, _SUFFIXES, specs, strict=True):
         _array(key + end, found.get(end), spec and _as_saved(name, spec))
+    ends = dict(zip(_SUFFIXES, specs, strict=True))
+    if (odd := stranger({end: found[end] for end in ends if ends[end]})) is not None:
+        raise CheckpointError(
+            f"{key}{odd} was replaced without the weight's other keys, and codes are wrong under "
+            f"other scales. Replace {key} and all of {key}.* together. {WAY_OUT}"
+        )
     stored = tuple(
         spec and _view(found[end].as_subclass(Tensor).to(found[""].device), spec)
-        for end, spec in zip(_SUFFIXES, specs, strict=True)
+        for end, spec in ends.items()
     )
     q = Quantized(header.layout, header.spec, LAYER_HOST, stored, header.split)
     if as_matrix(q.shape, header.split) != as_matrix(q.shape):  # Only JAX divides axes otherwise.
@@ -102,14 +109,15 @@ def _joined(key: str, found: Mapping[str, Any]) -> Tensor:
 
 
 def join(state_dict: MutableMapping[str, Any], key: str) -> None:
-    """Replaces a weight's entries by one quantized tensor. Values put under `key` stay."""
+    """Replaces a weight's entries by one quantized tensor. Values put under `key` stay.
+
+    If `key` was removed, the others go with it, and the weight is missing as a plain one would be.
+    """
     ends = *_SUFFIXES[1:], HEADER
     found = {end: state_dict.pop(key + end) for end in ends if key + end in state_dict}
     value = state_dict.get(key)
     if isinstance(value, Tensor) and value.dtype is torch.uint8:
         state_dict[key] = _joined(key, found | {"": value})
-    elif key not in state_dict and found.keys() - {HEADER}:  # Untying leaves a header behind.
-        raise CheckpointError(f"{key} is missing from the state dict. {_INCOMPLETE}")
 
 
 def all_joined(state_dict: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,7 +38,12 @@ class Scaled(torch.nn.Module):
         self.register_buffer("_scaling", fresh_state(device, products), persistent=False)
 
     def _reset_state(self, device: torch.device) -> None:
-        self._scaling = _fresh_like(self._scaling, device)
+        """In place where it can be, since a CUDA graph holds the address."""
+        own, fresh = self._scaling, _fresh_like(self._scaling, device)
+        if (own.device, own.dtype, own.shape) == (fresh.device, fresh.dtype, fresh.shape):
+            own.copy_(fresh)
+        else:
+            self._scaling = fresh
 
     def _state(self, width: int, device: torch.device) -> Tensor:
         """The state, made to hold `width` columns on `device` if it does not yet."""

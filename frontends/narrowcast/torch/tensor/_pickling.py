@@ -10,7 +10,7 @@ from torch import Tensor
 
 from narrowcast.torch._host import HOST
 from narrowcast.torch.tensor._storage import Initial, Window
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import OWN_FIELDS, QuantizedTensor
 from narrowcast_core.host import Spec
 from narrowcast_core.stored_format import CheckpointError, Header
 
@@ -23,6 +23,11 @@ def reduce(x: QuantizedTensor) -> tuple[Any, ...]:
     view = x._window and (tuple(x.shape), x.stride(), x._window.offset)
     initial = x._initial and [x._initial.values]
     return restore, (header, arrays, view, x.requires_grad, initial, x._attributes())
+
+
+def _within(count: int, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> bool:
+    last = offset + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
+    return 0 in shape or (min((offset, *strides)) >= 0 and last < count)
 
 
 def restore(
@@ -40,6 +45,8 @@ def restore(
         raise CheckpointError(f"a saved QuantizedTensor is damaged: it holds {found}, not {due}")
     stored = tuple(s and HOST.bitcast(a, s.dtype) for a, s in zip(arrays, specs, strict=True))
     x = QuantizedTensor._make(header.layout, stored, dtype, header.spec.shape)
+    if attributes.keys() & OWN_FIELDS or (view and not _within(x.numel(), *view)):
+        raise CheckpointError("a saved QuantizedTensor is damaged: it does not fit its arrays")
     if view:
         window = Window(*x._extent(), view[2])
         x = QuantizedTensor._make(header.layout, stored, dtype, view[0], view[1], window)
