@@ -11,7 +11,9 @@ transformers = pytest.importorskip("transformers")
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 TOKENS = torch.arange(8)[None]
+INDEX = "model.safetensors.index.json"
 UP = "model.layers.0.mlp.up_proj"
+QKV = [f"model.layers.0.self_attn.{part}_proj" for part in "qkv"]
 
 
 def build(family="llama", width=128, inner=256, dtype=torch.float32, **options):
