@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from narrowcast._extras import require
 from narrowcast.torch._saving import inert, te_weights, weights
 from narrowcast.torch._saving.live import Entry
-from narrowcast.torch.export._source import _weight_map
+from narrowcast.torch.export._source import read_weight_map
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.stored_format import FORMAT, VERSION, CheckpointError, parse
@@ -162,7 +162,7 @@ def _read_pickled(path: Path, fnuz: bool) -> Any:
 def _read_shards(index: Path, fnuz: bool) -> dict[str, Any]:
     """All at once, since a quantized weight's keys may lie in two."""
     merged: dict[str, Any] = {}
-    for shard in sorted(set(_weight_map(index).values())):
+    for shard in sorted(set(read_weight_map(index).values())):
         merged |= read(index.parent / shard, fnuz)[0]
     return merged
 

@@ -57,7 +57,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _weight_map(index: Path) -> dict[str, str]:
+def read_weight_map(index: Path) -> dict[str, str]:
     """Names are judged as written, since the files of a Hub snapshot are all links out of it."""
     found = read_json(index).get("weight_map")
     if not isinstance(found, dict) or not all(isinstance(name, str) for name in found.values()):
@@ -107,7 +107,7 @@ def _download(name: str) -> Path:
     folder = fetch(*_COMPANIONS, unless="*/*")
     for weights in WEIGHT_FILES:
         index = folder / index_of(weights)
-        shards = set(_weight_map(index).values()) if index.exists() else {weights}
+        shards = set(read_weight_map(index).values()) if index.exists() else {weights}
         if fetch(*shards, f"{TEMPLATES}/*") != folder:
             return _download(name)  # The repository has changed meanwhile.
         if any((folder / shard).exists() for shard in shards):
@@ -208,7 +208,7 @@ class Source:
             if (self.folder / weights).exists():
                 return [weights], {}
             if (index := self.folder / index_of(weights)).exists():
-                named = _weight_map(index)
+                named = read_weight_map(index)
                 return sorted(set(named.values())), named
         raise FileNotFoundError(
             f"{str(self.folder)!r} has no {' or '.join(WEIGHT_FILES)}, nor an index of their "
