@@ -134,7 +134,7 @@ def _operands(
     norm: Norm | None,
 ) -> Arrays:
     """In the core's order. The quantizer reads a few parts of one dtype where they lie."""
-    w, *more = weights if len(weights) == 1 else [plain(part) for part in weights]
+    w, *more = weights
     check_input(x, w.shape[1], w)
     if more and (len(weights) > MAX_OPERANDS or any(part.dtype != w.dtype for part in more)):
         w, more = torch.cat(list(weights)), []
@@ -155,11 +155,8 @@ def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | No
     dtype = output_dtype(x, w, w2)
     keeper = owner if isinstance(owner, Microbatched) else None
     accumulations, ticket, cached = None, None, None
-    held = (
-        isinstance(x, QuantizedTensor)
-        or isinstance(w, QuantizedTensor)
-        or isinstance(w2, QuantizedTensor)
-    )
+    stored = isinstance(w, QuantizedTensor) or isinstance(w2, QuantizedTensor)
+    held = stored or isinstance(x, QuantizedTensor)
     if keeper is not None:
         accumulations, ticket, cached = keeper._begin(key, first, w, w2)
     if key is None and accumulations is None and links[0] is None and w2 is None and not held:
@@ -169,7 +166,7 @@ def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | No
     width = state_width(key) if key else 0
     state = owner._state(width, w.device) if width else None
     cache = key is not None and first is not None and cached is None
-    if isinstance(w, QuantizedTensor) or isinstance(w2, QuantizedTensor):
+    if stored:
         cache, cached = False, None
     keys = _keys(owner, key) if key else ()
     y, codes = _linear.layer(

@@ -20,13 +20,16 @@ raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream"
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: 0)
 
 
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def _prepare(program: Program) -> tuple[int, list[int], list[Any]]:
     """The memory plan. For each step: the layouts of the tensors to make, and what to free."""
 
     def layout(position: int) -> tuple[Any, ...]:
         shape, dtype = program.fresh[position - len(program.operands)]
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return shape, strides, getattr(torch, dtype)
+        return shape, dense_strides(shape), getattr(torch, dtype)
 
     scratch, offsets, born, dead = plan_memory(program, lambda name: getattr(torch, name).itemsize)
     layouts = [[(position, layout(position)) for position in step] for step in born]

@@ -64,12 +64,13 @@ def convert(
     names = selection.names_in(model)
     reasons = selection.choose(names, skip)
     chosen = {layer for layer, reason in reasons.items() if reason is None}
+    setting = Setting.of(recipe, emulate)
     for device in set(map(layers.device_of, chosen)):
         if device.type != "meta":
-            device_capabilities(device).admit(Setting.of(recipe, emulate))
+            device_capabilities(device).admit(setting)
     binding, above = binding_for(recipe, emulate), _ancestors(names, chosen)
     classes = _classes(names, chosen, above)
-    storing = Storing(Setting.of(recipe, emulate), preserve_high_precision_init_val)
+    storing = Storing(setting, preserve_high_precision_init_val)
     matrices, kept = weights.choose(names, chosen if quantize_weights else set(), storing)
     if not reasons:
         warnings.warn(f"convert found no linear layer in {type(model).__name__}", stacklevel=2)

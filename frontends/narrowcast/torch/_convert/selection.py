@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import Module
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
@@ -22,7 +22,7 @@ from narrowcast.torch._convert.layers import (
     stock_class,
 )
 from narrowcast.torch.module._scaled import Scaled
-from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import is_known
 
 Rule: TypeAlias = str | re.Pattern[str] | Callable[[str], Any] | Callable[[str, Module], Any]
 Skip: TypeAlias = Rule | Iterable[Rule] | None
@@ -162,8 +162,7 @@ def _obstacle(layer: Module) -> str | None:
     weight: Any = next(layer.parameters(), None) if is_parametrized(layer) else layer.weight
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once first"
-    known = type(weight) in (Tensor, nn.Parameter) or isinstance(weight, QuantizedTensor)
-    if not known or next(layer.parameters(), None) is None:
+    if not is_known(weight) or next(layer.parameters(), None) is None:
         return f"its weight is a {type(weight).__name__}; convert before sharding or quantizing"
     if weight.dtype not in (torch.float32, torch.bfloat16, torch.float16):
         return f"its weight is {weight.dtype}"

@@ -16,6 +16,7 @@ from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.cast import Cast, block_grid, cdiv
 from narrowcast_core.host import check_float
 from narrowcast_core.layout import Layout
+from narrowcast_core.numerics.scales import NVFP4_MAX
 from narrowcast_core.quantized import as_matrix
 
 _E4M3 = 6, 7
@@ -75,7 +76,7 @@ def _tensor(path: str, args: tuple[Any, ...], fnuz: bool) -> QuantizedTensor:
             return _built(cast, codes, scales, dtype)
         case "nvfp4", (_, codes, scales, _, _, amax, _, _, dtype, _, *rest) if _plain(rest):
             made = _built(Cast("e2m1", (1, 16), "nvfp4"), codes, scales, dtype)
-            made._arrays()[2].copy_(amax.reshape(1) / (6 * 448))
+            made._arrays()[2].copy_(amax.reshape(1) / NVFP4_MAX)
             return made
     raise ValueError(f"this form of {path} is not known; save it dequantized")
 

@@ -25,7 +25,9 @@ from narrowcast.torch.export._source import Location
 from narrowcast.torch.export._wrappers import own_name, unwrapped
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor import QuantizedTensor
-from narrowcast_core.cast import Cast, cdiv
+from narrowcast.torch.tensor._storage import some_rows
+from narrowcast.torch.tensor._tensor import is_known
+from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.host import Arrays
 from narrowcast_core.numerics import recode
@@ -75,11 +77,8 @@ class _Product(NamedTuple):
         if cast.element.fnuz and not keep_fnuz:
             stored = recode.recode(_Unblocking(), cast, cast.adapted(False), stored)
         for name, layer in self.layers.items():
-            (rows, cols), high = layer.weight.shape, cast.block[0]
-            scale = stored[1].narrow(0, top // high, cdiv(rows, high)) if high else stored[1]
-            yield from form.tensors(
-                name, cast, (stored[0][top : top + rows], scale, stored[2]), cols
-            )
+            rows, cols = layer.weight.shape
+            yield from form.tensors(name, cast, some_rows(cast, stored, top, rows), cols)
             top += rows
 
 
@@ -229,7 +228,7 @@ def _saved_tensors(model: Module) -> Iterator[tuple[str, Tensor]]:
             continue
         if "parametrizations" in name.split("."):
             raise UnsupportedError(f"{name!r} is a parametrization; remove that first")
-        if type(tensor) not in (Tensor, nn.Parameter) and not isinstance(tensor, QuantizedTensor):
+        if not is_known(tensor):
             raise UnsupportedError(f"{name!r} is a {type(tensor).__name__}; gather the model first")
         yield own_name(name), tensor
 

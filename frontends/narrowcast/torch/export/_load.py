@@ -26,6 +26,7 @@ from narrowcast.torch.export._source import Location, Source, first_line, read_j
 from narrowcast.torch.export._wrappers import own_name, unwrapped
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import is_known
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.formats import FLOAT_MAX
 from narrowcast_core.host import check_float
@@ -169,7 +170,7 @@ def _load(
     """What is on "meta" goes to `home`. All that may fail comes before the first change."""
     slots = _Slots(model)
     for name, tensor in slots.tensors.items():
-        if type(tensor) not in (Tensor, Parameter) and not isinstance(tensor, QuantizedTensor):
+        if not is_known(tensor):
             raise UnsupportedError(f"{name!r} is a {type(tensor).__name__}; load before sharding")
     values, coded = _gather(model, slots, reader)
     devices = {name: home if x.is_meta else x.device for name, x in slots.tensors.items()}

@@ -6,7 +6,6 @@ A plan keeps their addresses and not the tensors, so that moving the state away 
 import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -26,7 +25,6 @@ from narrowcast.torch.optimizers._state import (
     refuse_capture,
 )
 from narrowcast.torch.tensor import QuantizedTensor
-from narrowcast.torch.tensor._storage import ARRAYS
 from narrowcast_backends import dispatch
 from narrowcast_backends.runtime import Executable
 from narrowcast_core.host import Spec
@@ -34,7 +32,6 @@ from narrowcast_core.numerics import narrow
 from narrowcast_core.ops.step import WEIGHT, WIDTH, Operands, Step
 from narrowcast_core.quantized import as_matrix
 
-_HELD = attrgetter(*ARRAYS)
 _SCALES = [i for i, name in enumerate(Operands._fields) if name.endswith(SCALE)]
 
 
@@ -57,7 +54,7 @@ def fingerprint(members: Sequence[Member]) -> list[Any]:
     for param, state, form, row in members:
         if isinstance(param, QuantizedTensor):
             found += id(state), form, row, param._layout, param.shape
-            found += [address(x) for x in _HELD(param) if x is not None]
+            found += [address(x) for x in param._arrays() if x is not None]
         else:
             found += id(state), form, row, address(param), param.dtype, param.shape, param.stride()
         found += map(address, state.values())
@@ -253,7 +250,7 @@ class Plan:
         written = [e.param for e in self._entries if grads[e.index] is not None]
         for index, weight in self._quantized:
             if grads[index] is not None:
-                written += [x for x in _HELD(weight) if x is not None]
+                written += [x for x in weight._arrays() if x is not None]
                 if weight._initial:
                     weight._initial.values = None
         torch.autograd.graph.increment_version(written)

@@ -7,7 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from narrowcast.torch.tensor._tensor import KINDS, QuantizedTensor
+from narrowcast.torch.tensor._storage import KINDS
+from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.cast import MX_RULES, Cast, cdiv
 from narrowcast_core.layout import Layout
 from narrowcast_core.quantized import Quantized, copy_of

@@ -6,18 +6,19 @@ and an offset, as for any view. So every view is free, and sees every write.
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from narrowcast.torch._host import dtype_name, random_key
+from narrowcast.torch._launch import dense_strides
 from narrowcast.torch._layer_host import LAYER_HOST
-from narrowcast_core.cast import cdiv
+from narrowcast_core.cast import Cast, cdiv
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.formats import FLOAT_MAX
 from narrowcast_core.host import Arrays, Spec
@@ -25,6 +26,9 @@ from narrowcast_core.layout import ABSENT, Layout
 from narrowcast_core.quantized import Quantized, as_matrix, recast, store
 
 ARRAYS = "_codes", "_scales", "_tensor_scale", "_codes_t", "_scales_t", "_tensor_scale_t"
+_arrays_of: Callable[[Storage], Arrays] = attrgetter(*ARRAYS)
+KINDS: list[tuple[Callable[[Cast], bool], Any]] = []
+"""The classes, each with the Casts that it takes. A later one comes before an earlier."""
 
 
 class Window(NamedTuple):
@@ -41,18 +45,22 @@ class Initial:
     values: Tensor | None = None
 
 
-def _dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
-    axes = zip(shape, strides, _dense_strides(shape), strict=True)
+    axes = zip(shape, strides, dense_strides(shape), strict=True)
     return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
 def as_bytes(array: Tensor) -> Tensor:
     """FP8 has few kernels, and `Module.to` leaves the dtype of integers alone."""
     return array.view(torch.uint8) if array.element_size() == 1 else array.view(torch.int32)
+
+
+def some_rows(cast: Cast, stored: Arrays, top: int, count: int) -> Arrays:
+    """The codes, scales and tensor scale of `count` rows of a copy, from a block's edge."""
+    codes, scales, tensor_scale = stored
+    if high := cast.block[0]:
+        scales = scales.narrow(int(cast.scales_transposed), top // high, cdiv(count, high))
+    return codes[top : top + count], scales, tensor_scale
 
 
 def quantize_values(x: Tensor, layout: Layout, multiplier: Tensor | None = None) -> Quantized:
@@ -68,10 +76,6 @@ class Storage(Tensor):
     _multiplier: Callable[[Tensor], Tensor | None] | None = None
     """Chooses the scale of what is written, if a `Float8Quantizer` made it. Views share it too."""
 
-    @staticmethod
-    def _class_for(layout: Layout) -> Any:
-        raise NotImplementedError
-
     @classmethod
     def _make(
         cls,
@@ -83,7 +87,7 @@ class Storage(Tensor):
         window: Window | None = None,
     ) -> Self:
         made: Self = Tensor._make_wrapper_subclass(
-            cls._class_for(layout),
+            next(kind for takes, kind in reversed(KINDS) if takes(layout.first)),
             shape,
             strides,
             window.offset if window else None,
@@ -114,7 +118,7 @@ class Storage(Tensor):
         self.__dict__.update(zip(ARRAYS, arrays, strict=True))
 
     def _arrays(self) -> Arrays:
-        return tuple(getattr(self, name) for name in ARRAYS)
+        return _arrays_of(self)
 
     def _with(self, arrays: Arrays, dtype: torch.dtype | None = None) -> Self:
         """The same view of other arrays."""
@@ -174,11 +178,7 @@ class Storage(Tensor):
             return None
         if not _is_dense(spec.shape, self.stride()):
             return None
-        (codes, scales, tensor_scale), top = whole._stored[:3], offset // cols
-        if high:
-            start, axis = top // high, int(layout.first.scales_transposed)
-            scales = scales.narrow(axis, start, cdiv(count, high))
-        stored = codes[top : top + count], scales, tensor_scale, *ABSENT
+        stored = *some_rows(layout.first, whole._stored[:3], offset // cols, count), *ABSENT
         return replace(whole, _layout=Layout(layout.first), _spec=spec, _stored=stored)
 
     def _unwrap(self) -> Quantized:

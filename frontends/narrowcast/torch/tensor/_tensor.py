@@ -13,7 +13,7 @@ from torch import Tensor
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import is_real, own
 from narrowcast.torch.tensor import _dispatch
-from narrowcast.torch.tensor._storage import ARRAYS, Initial, Storage, quantize_values
+from narrowcast.torch.tensor._storage import ARRAYS, KINDS, Initial, Storage, quantize_values
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import check_float
@@ -21,8 +21,6 @@ from narrowcast_core.layout import ABSENT, Layout
 from narrowcast_core.quantized import Quantized
 
 OWN_FIELDS = {*ARRAYS, "_layout", "_window", "_initial", "_multiplier"}
-KINDS: list[tuple[Callable[[Cast], bool], type[QuantizedTensor]]] = []
-"""The subclasses that only name a family of Casts."""
 
 
 class _Dequantize(torch.autograd.Function):
@@ -74,10 +72,6 @@ class QuantizedTensor(Storage):
 
     def __init__(self, quantized: Quantized) -> None:
         pass
-
-    @staticmethod
-    def _class_for(layout: Layout) -> Any:
-        return next((kind for takes, kind in KINDS if takes(layout.first)), QuantizedTensor)
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -234,3 +228,11 @@ class QuantizedTensor(Storage):
         notes = [f"format={cast.format!r}, block={cast.block}, scale={cast.scale!r}"]
         notes += ["copies=2"] * bool(layout.second) + ["requires_grad=True"] * self.requires_grad
         return f"{name}({shown}, {', '.join(notes)})"
+
+
+KINDS.append((lambda cast: True, QuantizedTensor))
+
+
+def is_known(x: Tensor) -> bool:
+    """Whether it is plain or ours, and not a sharded tensor or another library's."""
+    return type(x) in (Tensor, torch.nn.Parameter) or isinstance(x, QuantizedTensor)
