@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import narrowcast.torch as te
+from narrowcast import Cast
+from narrowcast.recipe import CustomRecipe
 from narrowcast.torch import _functional
 from support import STEADY
 from torch_support import DEVICE, assert_equal, error, history
@@ -208,6 +210,15 @@ def test_loading_what_save_pretrained_wrote(quantize, tmp_path):
     assigned.load_state_dict(model.state_dict(), assign=True)
     assert_equal([loaded.state_dict(), assigned.state_dict()], [model.state_dict()] * 2)
     assert_equal(step(loaded), step(model))
+
+
+def test_a_custom_recipe_is_asked_for_each_projection_and_reported_unfused():
+    names, reports = set(), []
+    recipe = CustomRecipe(lambda role: names.add(role.name) or Cast("e4m3"))
+    step(te.convert(build(), recipe, emulate=True, report=reports.append))
+    assert {f"model.layers.1.mlp.{part}_proj" for part in ("gate", "up", "down")} <= names
+    assert not reports[0].fused
+    assert "CustomRecipe" in reports[0].unfused["model.layers.1"]
 
 
 def test_trainer_learns_and_resumes(tmp_path):

@@ -70,8 +70,10 @@ def obstacle(decoder: Any, key: str | None = None) -> str | None:
     for part in norm, mlp, mlp.act_fn, mlp.gate_proj, mlp.up_proj, mlp.down_proj:
         if is_observed(part, decoder):
             return "a part is hooked or compiled, or has its own forward or recipe"
-    # Stacked, they would share a block, and no checkpoint could hold the codes that were trained.
     key = key or active_key() or decoder._narrowcast_binding.key
+    if key and key.endswith(_context.BY_NAME):
+        return "a CustomRecipe may quantize each projection differently"
+    # Stacked, they would share a block, and no checkpoint could hold the codes that were trained.
     if key and mlp.gate_proj.out_features % _block_rows(key):
         return "gate_proj's rows do not fill whole blocks"
     return None
@@ -111,8 +113,7 @@ class FusedDecoder(Converted):
 
     def _norm_and_mlp(self, x: Tensor) -> Tensor:
         mlp, norm = self.mlp, self.post_attention_layernorm
-        key = active_key()
-        if key is None or key.endswith(_context.BY_NAME):
+        if active_key() is None:
             return mlp(norm(x))  # type: ignore[no-any-return]
         gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         return _functional.mlp(

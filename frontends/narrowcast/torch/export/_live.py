@@ -104,7 +104,7 @@ def _planned(layers: dict[str, Any], plan: Plan, owner: Scaled, row: int = WEIGH
 def _fused(name: str, decoder: Any, recipe: Recipe | None) -> Iterator[_Product]:
     """The two products of a decoder layer's MLP, if it runs as one."""
     setting = _setting(decoder, recipe)
-    if setting is None or setting.by_name or llama.obstacle(decoder, _context.register(setting)):
+    if setting is None or llama.obstacle(decoder, _context.register(setting)):
         return
     plan = device_capabilities(decoder.mlp.up_proj.weight.device).admit(setting)
     for row, parts in (WEIGHT, ("gate_proj", "up_proj")), (TENSORS + WEIGHT, ("down_proj",)):
