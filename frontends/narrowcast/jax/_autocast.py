@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 
 from narrowcast.jax._host import capabilities
-from narrowcast.jax.sharding import MeshResource
+from narrowcast.jax._mesh import MeshResource, global_shard_guard
 from narrowcast_backends import dispatch
 from narrowcast_core.checks import check_flag
 from narrowcast_core.plan import Recipe, Setting, check_recipe
@@ -39,16 +39,15 @@ def autocast(
     Args:
         enabled: off by default, as in Transformer Engine's JAX interface.
         recipe: by default, MXFP8 where it is native, else current scaling.
-        mesh_resource: a hint.
+        mesh_resource: which mesh axes split what, even if not `enabled`. None keeps those in force.
         emulate: allows a recipe that is not native on this GPU, which otherwise raises.
     """
     if isinstance(enabled, Recipe):
         raise TypeError(f"the first argument is `enabled`; write autocast(True, {enabled!r})")
-    if not isinstance(mesh_resource, MeshResource | None):
-        raise TypeError(f"mesh_resource must be a MeshResource or None; got {mesh_resource!r}")
     if recipe is not None:
         check_recipe(recipe)
-    with _active(make_setting(recipe, emulate) if enabled else None):
+    setting = make_setting(recipe, emulate) if enabled else None
+    with global_shard_guard(mesh_resource), _active(setting):
         yield
 
 

@@ -1,21 +1,35 @@
-"""Names for the axes of a device mesh."""
+"""Names for the axes of a device mesh, and logical names for the axes of arrays."""
 
-from dataclasses import dataclass
+from narrowcast.jax._logical import (
+    BATCH_AXES,
+    HEAD_AXES,
+    HIDDEN_AXES,
+    HIDDEN_TP_AXES,
+    JOINED_AXES,
+    SEQLEN_AXES,
+    SEQLEN_CP_AXES,
+    SEQLEN_TP_AXES,
+    W_FSDP_AXES,
+    W_JOINED_AXES,
+    W_NO_SHARD_AXES,
+    W_TP_AXES,
+)
+from narrowcast.jax._mesh import MeshResource, global_mesh_resource, global_shard_guard
 
-__all__ = ["MeshResource"]
-
-
-@dataclass(frozen=True)
-class MeshResource:
-    """Which mesh axis serves each kind of parallelism.
-
-    It is only a hint: the layers follow the shardings of their operands.
-    """
-
-    dp_resource: str | None = None
-    tp_resource: str | None = None
-    tpsp_resource: str | None = None
-    fsdp_resource: str | None = None
-    pp_resource: str | None = None
-    cp_resource: str | None = None
-    ep_resource: str | None = None
+__all__ = [
+    "BATCH_AXES",
+    "HEAD_AXES",
+    "HIDDEN_AXES",
+    "HIDDEN_TP_AXES",
+    "JOINED_AXES",
+    "SEQLEN_AXES",
+    "SEQLEN_CP_AXES",
+    "SEQLEN_TP_AXES",
+    "W_FSDP_AXES",
+    "W_JOINED_AXES",
+    "W_NO_SHARD_AXES",
+    "W_TP_AXES",
+    "MeshResource",
+    "global_mesh_resource",
+    "global_shard_guard",
+]

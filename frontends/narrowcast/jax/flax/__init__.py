@@ -3,6 +3,7 @@
 `dtype` is the parameters'; a result takes its input's. Products are quantized inside `autocast`.
 """
 
+from narrowcast.jax._logical import extend_logical_axis_rules
 from narrowcast.jax.flax._weights import quantize_params
 from narrowcast.jax.flax.module import (
     DenseGeneral,
@@ -30,6 +31,7 @@ __all__ = [
     "RelativePositionBiases",
     "TransformerLayer",
     "TransformerLayerType",
+    "extend_logical_axis_rules",
     "make_dot_general_cls",
     "make_einsum_cls",
     "quantize_params",
