@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from narrowcast_core.formats import FLOAT_MAX
 
 if TYPE_CHECKING:
+    from narrowcast_core.collectives import Collectives
     from narrowcast_core.ops.op import Op
 
 Array: TypeAlias = Any
@@ -34,6 +35,9 @@ class Host(Protocol):
     @property
     def xp(self) -> Any:
         """`torch` or `jax.numpy`. Use only what the two spell alike, with positional axes."""
+
+    @property
+    def collectives(self) -> Collectives: ...
 
     def run(self, op: Op, *arrays: Array) -> Arrays:
         """Runs `op` on the backend for its operands' device."""

@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _divide, _ffi, _partition
+from narrowcast.jax._collectives import JaxCollectives
 from narrowcast_backends import dispatch, reference
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.capabilities import Capabilities, canonical_arch
@@ -48,6 +49,7 @@ def capabilities() -> Capabilities:
 
 class _Arithmetic:
     xp = jnp
+    collectives = JaxCollectives()
     launch = staticmethod(_ffi.launch)
 
     def spec(self, x: Array) -> Spec:

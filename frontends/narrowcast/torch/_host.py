@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._collectives import TorchCollectives
 from narrowcast.torch._launch import launch
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device, Dispatcher
@@ -94,6 +95,7 @@ class TorchHost:
     """Runs ops at once, on real tensors. Results that update an operand are written into it."""
 
     xp = torch
+    collectives = TorchCollectives()
     launch = staticmethod(launch)
     dtype_name = staticmethod(dtype_name)
 

@@ -1,0 +1,77 @@
+"""How ranks compare notes before a collective that would hang, or mix up bytes, if they differed.
+
+Notes go through the group's key-value store, which needs no device and cannot be taken for another
+collective. A round trip takes a fraction of a millisecond, so it is not for every step.
+"""
+
+import collections
+import json
+import time
+import weakref
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch.distributed as dist
+
+_rounds: MutableMapping[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
+
+
+def _timeout(group: Any) -> float:
+    """The group's own, less a little, so that our error comes before that of a waiting peer."""
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    limit = getattr(options, "_timeout", dist.constants.default_pg_timeout)
+    return 0.9 * limit.total_seconds()
+
+
+def exchange(
+    group: dist.ProcessGroup,
+    what: str,
+    note: Any,
+    *,
+    topic: str = "",
+    watch: Callable[[list[int], float], None] | None = None,
+) -> list[Any]:
+    """Every rank's note, through JSON. All ranks call this equally often with each `topic`.
+
+    `watch` is told now and then who is late, and by how many seconds. It may raise.
+    """
+    rounds, store = _rounds.setdefault(group, collections.Counter()), group.get_group_store()
+    keys = [f"narrowcast/{topic}/{rounds[topic]}/{rank}" for rank in range(group.size())]
+    rounds[topic] += 1
+    store.set(keys[group.rank()], json.dumps(note, default=str))
+    start = time.monotonic()
+    while not store.check(keys):
+        waited = time.monotonic() - start
+        if waited > 1:
+            late = [rank for rank, key in enumerate(keys) if not store.check([key])]
+            if late and watch:
+                watch(late, waited)
+            if late and waited > _timeout(group):
+                raise RuntimeError(
+                    f"{what} waited {waited:.0f} s for {name_ranks(group, late)} to confirm "
+                    f"{note}. Every rank of the group must make the same calls, under the same "
+                    "recipe and with the same shapes"
+                )
+        time.sleep(min(max(waited / 8, 1e-4), 1))
+    return [json.loads(value) for value in store.multi_get(keys)]
+
+
+def name_ranks(group: dist.ProcessGroup, ranks: list[int]) -> str:
+    """By the global ranks that users see in their logs."""
+    names = [str(dist.get_global_rank(group, rank)) for rank in ranks[:8]]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(names)}{', ...' * (len(ranks) > 8)}"
+
+
+def compare(group: dist.ProcessGroup, what: str, notes: list[Mapping[str, Any]]) -> None:
+    for fact in dict.fromkeys(fact for note in notes for fact in note):
+        holders = collections.defaultdict(list)
+        for rank, note in enumerate(notes):
+            holders[str(note.get(fact))].append(rank)
+        if len(holders) > 1:
+            found = (f"{value} on {name_ranks(group, ranks)}" for value, ranks in holders.items())
+            raise ValueError(f"{what} needs the same {fact} on every rank; got {'; '.join(found)}")
+
+
+def agree(group: dist.ProcessGroup, what: str, facts: Mapping[str, Any]) -> None:
+    """Raises the same error on every rank, unless all give the same facts."""
+    compare(group, what, exchange(group, what, dict(facts)))

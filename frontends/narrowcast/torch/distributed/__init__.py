@@ -1,0 +1,1 @@
+"""Training across devices, on `torch.distributed`."""
