@@ -12,6 +12,34 @@ CHUNK = 256
 """Queries at a time. The fallback holds this many rows of logits, and redoes them in backward."""
 
 
+def grouped(x: Array, groups: int) -> Array:
+    """`[b, s, h, d]` as `[b, s, groups, heads of a group, d]`."""
+    b, s, h, d = x.shape
+    return x.reshape(b, s, groups, h // groups, d)
+
+
+def products(host: Arithmetic, call: Call, query: Array, key: Array) -> Array:
+    """`[b, h, s, t]`, in fp32."""
+    (b, s, h, _), (_, t, g, _) = query.shape, key.shape
+    return host.einsum("bsgrd,btgd->bgrst", grouped(query, g), key, call.dtype).reshape(b, h, s, t)
+
+
+def logits(host: Arithmetic, call: Call, x: Operands) -> Array:
+    """Scaled and biased, and -inf where hidden. `x` is `located`."""
+    queries, keys = crossed(x)
+    scaled = products(host, call, x.query, x.key) * call.scale
+    found = biased(call, scaled, queries, keys, x.bias, x.slopes)
+    seen = visible(call, queries, keys, x.hidden)
+    return found if seen is None else host.xp.where(seen, found, -math.inf)
+
+
+def weighted(host: Arithmetic, call: Call, weights: Array, value: Array) -> Array:
+    """`[b, s, h, value size]`, in fp32."""
+    (b, h, s, t), (_, _, g, e) = weights.shape, value.shape
+    out = host.einsum("bgrst,btgd->bsgrd", weights.reshape(b, g, h // g, s, t), value, call.dtype)
+    return out.reshape(b, s, h, e)
+
+
 def attend(
     host: Arithmetic, call: Call, x: Operands, drop: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
@@ -19,21 +47,14 @@ def attend(
 
     `x` is `located`. `drop` applies dropout to the weights. A query that sees nothing gives zeros.
     """
-    xp, (b, s, h, d), (_, t, g, e) = host.xp, x.query.shape, x.value.shape
-    grouped = x.query.reshape(b, s, g, h // g, d)
-    logits = host.einsum("bsgrd,btgd->bgrst", grouped, x.key, call.dtype).reshape(b, h, s, t)
-    queries, keys = crossed(x)
-    logits = biased(call, logits * call.scale, queries, keys, x.bias, x.slopes)
-    if (seen := visible(call, queries, keys, x.hidden)) is not None:
-        logits = xp.where(seen, logits, -math.inf)
-
-    top = _maximum(host, host.detach(logits), (3,))[..., None]
-    largest = host.astype(_maximum(host, top, (0, 2, 3)), call.dtype) if call.max_logit else None
+    xp, scores = host.xp, logits(host, call, x)
+    top = maximum(host, host.detach(scores), (3,))[..., None]
+    largest = host.astype(maximum(host, top, (0, 2, 3)), call.dtype) if call.max_logit else None
     sinks = None if x.sinks is None else x.sinks[None, :, None, None]
     if sinks is not None:
         top = xp.maximum(top, host.detach(sinks))
     top = xp.where(top == -math.inf, 0.0, top)
-    weights = xp.exp(logits - top)
+    weights = xp.exp(scores - top)
     total = weights.sum(3)[..., None]
     if sinks is not None:
         total = total + xp.exp(sinks - top)
@@ -41,10 +62,9 @@ def attend(
 
     if call.dropout:
         weights = drop(weights)
-    out = host.einsum("bgrst,btgd->bsgrd", weights.reshape(b, g, h // g, s, t), x.value, call.dtype)
-    return host.astype(out.reshape(b, s, h, e), call.dtype), largest
+    return host.astype(weighted(host, call, weights, x.value), call.dtype), largest
 
 
-def _maximum(host: Arithmetic, x: Array, axes: tuple[int, ...]) -> Array:
+def maximum(host: Arithmetic, x: Array, axes: tuple[int, ...]) -> Array:
     """-inf over nothing, where the frameworks would raise."""
     return x.sum(axes) - math.inf if any(n == 0 for n in x.shape) else host.xp.amax(x, axes)
