@@ -6,12 +6,13 @@ quantizes the activation and the weights again.
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.layers.linear import CODES, Linear
 from narrowcast_core.layers.operands import Copies, Held
+from narrowcast_core.layers.parallel import ROW, Parallel, Split
 from narrowcast_core.numerics.activations import Activation
 from narrowcast_core.numerics.delayed import TENSORS
 from narrowcast_core.numerics.norms import Norm
@@ -46,6 +47,7 @@ class Form(NamedTuple):
         input_major, keep_input: as for `Linear`.
         held: for each of `HOLDABLE`, how it arrives if that is as codes. A held input has no norm
             and no residual, and a held weight no parts.
+        split: how devices share the layer. The operands are then this device's shards.
     """
 
     norm: Norm | None = None
@@ -55,6 +57,7 @@ class Form(NamedTuple):
     input_major: bool = False
     keep_input: bool = False
     held: tuple[Held | None, ...] = None, None, None
+    split: Split | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +82,20 @@ class Fused(Value):
 
     @functools.cached_property
     def _products(self) -> tuple[Linear, ...]:
+        form, split = self.form, self.form.split
+        if split is None:
+            return self._whole_products()
+        if split.mode == ROW and (form.norm or form.activation):
+            raise ValueError("a layer with a norm or an activation must be split by column")
+        if form.residual and (split.outside or not form.activation):
+            raise ValueError(f"a residual cannot be added to what {split} gives")
+        splits = split, split._replace(mode=ROW)
+        return tuple(
+            Parallel(**{f.name: getattr(whole, f.name) for f in fields(whole)}, split=how)
+            for whole, how in zip(self._whole_products(), splits, strict=False)
+        )
+
+    def _whole_products(self) -> tuple[Linear, ...]:
         form, wanted, activation = self.form, self.gradients, self.form.activation
         dx = self.dtype if self._norm_gradient else wanted[X]
         prologues = (

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.layers.exchange import Times
 from narrowcast_core.layers.operands import Copies, Held, Holder, Quantizer
 from narrowcast_core.layout import ABSENT
 from narrowcast_core.numerics.delayed import GRAD, INPUT, WEIGHT
@@ -28,6 +29,12 @@ class Gradient(NamedTuple):
     copies: Copies
     values: Array
     db: Array
+    shape: tuple[int, int] = 0, 0
+    """Known only where it is split over devices."""
+
+    def side(self, quantized: bool, copy: int) -> Arrays:
+        """As an operand: that copy's codes and scales or, alone, its values."""
+        return self.copies[copy] if quantized else (self.values,)
 
 
 @dataclass(frozen=True)
@@ -100,6 +107,14 @@ class Linear:
             Quantizer(g, slot + GRAD, of_g, sums=self.db),
         )
 
+    def _quantizer(self, tensor: int) -> Quantizer | Holder:
+        return self._quantizers[tensor]
+
+    @functools.cached_property
+    def _precise(self) -> bool:
+        """Whether a gradient is computed in high precision."""
+        return bool((self.dx and not self._dgrad) or (self.dw and not self._wgrad))
+
     @functools.cached_property
     def _dequantizes(self) -> bool:
         return bool(self.plan and self.plan.dequantize_saved)
@@ -139,16 +154,25 @@ class Linear:
         inputs, state, _ = self._quantizers[INPUT](host, x, state, key)
         if weight is None:
             weight, state = self.quantize_weight(host, w, state, key)
+        y = self._output(host, w, weight, bias)(self._side(host, INPUT, x, inputs))
+        return y, self._saved(x, w, inputs, weight), state
+
+    def _side(self, host: Host, tensor: int, source: Arrays, copies: Copies) -> Arrays:
+        """An operand of the forward product: its codes and scales or, alone, its values."""
+        return copies.rows if self._fprop else (self._original(host, tensor, source),)
+
+    def _output(self, host: Host, w: Arrays, weight: Copies, bias: Array) -> Times:
+        op, rhs = self._fprop, self._side(host, WEIGHT, w, weight)
         if bias is not None:
             bias = host.astype(bias, self.dtype)
-        if self._fprop:
-            (y,) = host.run(self._fprop, *inputs.rows, *weight.rows, bias, None)
-        else:
-            sides = self._original(host, INPUT, x), self._original(host, WEIGHT, w)
-            y = self._dot(host, *sides, self.dtype, bias)
+        if op:
+            return lambda x: host.run(op, *x, *rhs, bias, None)[0]
+        return lambda x: self._dot(host, x[0], rhs[0], self.dtype, bias)
+
+    def _saved(self, x: Arrays, w: Arrays, inputs: Copies, weight: Copies) -> Arrays:
         saved_x = self._save(INPUT, self._wgrad, x, inputs) if self.dw else ABSENT
         saved_w = self._save(WEIGHT, self._dgrad, w, weight) if self.dx else ABSENT
-        return y, (*saved_x, *saved_w), state
+        return *saved_x, *saved_w
 
     def _save(self, tensor: int, product: Matmul | None, source: Arrays, copies: Copies) -> Arrays:
         if self.held[tensor] and not product:
@@ -160,13 +184,17 @@ class Linear:
     ) -> tuple[Gradient, Array]:
         """The first half of backward, after which `g` can be freed."""
         copies, state, db = self._quantizers[GRAD](host, g, state, key)
-        precise = (self.dx and not self._dgrad) or (self.dw and not self._wgrad)
+        return self._gradient(host, g, copies, db, self._precise), state
+
+    def _gradient(
+        self, host: Host, g: Arrays, copies: Copies, db: Array, precise: bool
+    ) -> Gradient:
         prologue, sums = self.prologues[GRAD], self.db if db is None else None
         values = g[0] if precise else None
         if sums or (precise and prologue != PLAIN):
             made, summed = host.run(Apply(prologue, sums), *g)
             values, db = values if made is None else made, summed if sums else db
-        return Gradient(copies, values, db), state
+        return Gradient(copies, values, db)
 
     def backward(
         self,
@@ -181,21 +209,36 @@ class Linear:
     ) -> tuple[Array, Array, Array]:
         """dx, dw and db. `features` is the input's width; dw includes any `into`."""
         dx = dw = None
-        if self._dgrad:
-            w = self._quantizers[WEIGHT].cols(host, w, saved[3:], key)
-            (dx,) = host.run(self._dgrad, *g.copies.rows, *w, None, None)
-        elif self.dx:
-            weight = self._restore(host, WEIGHT, w, saved[3:], features)
-            dx = self._dot(host, g.values, weight.T, self.dx)
-        if self._wgrad:
-            x = self._quantizers[INPUT].cols(host, x, saved[:3], key)
-            sides = (*x, *g.copies.cols) if self.input_major else (*g.copies.cols, *x)
-            (dw,) = host.run(self._wgrad, *sides, None, into)
-        elif self.dw:
-            sides = g.values.T, self._restore(host, INPUT, x, saved[:3], features).T
-            dw = self._dot(host, sides[self.input_major], sides[not self.input_major], self.dw)
-            dw = add_terms(host, dw, None, into, self.dw)
+        if self.dx:
+            times = self._input_gradient(host, w, saved[3:], features, key)
+            dx = times(g.side(bool(self._dgrad), 0))
+        if self.dw:
+            x = self._saved_input(host, x, saved[:3], features, key)
+            dw = self._weight_gradient(host, g.side(bool(self._wgrad), 1), x, into)
         return dx, dw, g.db
+
+    def _input_gradient(
+        self, host: Host, w: Arrays, saved: Arrays, features: int, key: Array
+    ) -> Times:
+        if op := self._dgrad:
+            w = self._quantizer(WEIGHT).cols(host, w, saved, key)
+            return lambda g: host.run(op, *g, *w, None, None)[0]
+        weight = self._restore(host, WEIGHT, w, saved, features)
+        return lambda g: self._dot(host, g[0], weight.T, self.dx or self.dtype)
+
+    def _saved_input(
+        self, host: Host, x: Arrays, saved: Arrays, features: int, key: Array
+    ) -> Arrays:
+        if self._wgrad:
+            return self._quantizer(INPUT).cols(host, x, saved, key)
+        return (self._restore(host, INPUT, x, saved, features),)
+
+    def _weight_gradient(self, host: Host, g: Arrays, x: Arrays, into: Array) -> Array:
+        lhs, rhs = (x, g) if self.input_major else (g, x)
+        if self._wgrad:
+            return host.run(self._wgrad, *lhs, *rhs, None, into)[0]
+        dtype = self.dw or self.dtype
+        return add_terms(host, self._dot(host, lhs[0].T, rhs[0].T, dtype), None, into, dtype)
 
     def _original(self, host: Host, tensor: int, source: Arrays) -> Array:
         """The input or the weight in high precision, as `[any, features]`."""

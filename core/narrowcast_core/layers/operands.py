@@ -14,6 +14,8 @@ from narrowcast_core.quantized import Quantized, as_matrix, copy_of
 Casts: TypeAlias = tuple[Cast | None, Cast | None]
 """Of a tensor as the forward product reads it, and of its transpose. None where none is needed."""
 
+NO_MAXIMA = None, None
+
 
 class Copies(NamedTuple):
     """A tensor's quantized copies, each as codes, scales and tensor scale."""
@@ -64,14 +66,15 @@ class Quantizer:
         self.delayed = bool(self.op.delayed_max)
 
     def __call__(
-        self, host: Host, source: Arrays, state: Array, key: Array
+        self, host: Host, source: Arrays, state: Array, key: Array, maxima: Arrays = NO_MAXIMA
     ) -> tuple[Copies, Array, Array]:
-        """The copies, the state, and any column sums."""
+        """The copies, the state, and any column sums. `maxima` are those of `op.amax`, if known."""
         if not self.needed:
             return Copies(ABSENT, ABSENT), state, None
         # The key goes to every op, used or not, so that a compiler draws it in the forward pass.
         given = state if self.delayed else None
-        out = host.run(self.op, source[0], given, key, None, None, *source[1:])
+        key = self._key(host, self.op, source, key)
+        out = host.run(self.op, source[0], given, key, *maxima, *source[1:])
         copies = Copies(out[3:6], out[:3]) if self.swap else Copies(out[:3], out[3:6])
         return copies, out[6] if self.delayed else state, out[7]
 
@@ -80,8 +83,12 @@ class Quantizer:
         if saved[0] is not None:
             return saved
         notes = (saved[1], None) if self.swap else (None, saved[1])
+        key = self._key(host, self.later, source, key)
         out = host.run(self.later, source[0], None, key, *notes, *source[1:])
         return out[:3] if self.swap else out[3:6]
+
+    def _key(self, host: Host, op: Quantize, source: Arrays, key: Array) -> Array:
+        return key
 
 
 class Holder:
@@ -104,7 +111,7 @@ class Holder:
         self.casts = rows, cols
 
     def __call__(
-        self, host: Host, source: Arrays, state: Array, key: Array
+        self, host: Host, source: Arrays, state: Array, key: Array, maxima: Arrays = NO_MAXIMA
     ) -> tuple[Copies, Array, Array]:
         """In place of the second copy comes what backward will make it from."""
         rows = source[:3]

@@ -1,6 +1,7 @@
 """The layers as functions of bare tensors, under the recipe that is in force.
 
-`owner` is the module that keeps the layer's delayed state.
+`owner` is the module that keeps the layer's delayed state. With a `split`, the tensors are this
+rank's shards, and every rank of its group must make the same call.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.fused import BIAS, MORE, W2, W
+from narrowcast_core.layers.parallel import Split
 from narrowcast_core.ops.prologue import MAX_OPERANDS
 
 
@@ -83,18 +85,20 @@ def dense(
     *,
     keep_input: bool = False,
     first: bool | None = None,
+    split: Split | None = None,
 ) -> Tensor:
     """`norm(x) @ w.T + bias`, where the parts of the weight, and of the bias, stack by rows."""
     if len(weights) > 1 and any(isinstance(w, QuantizedTensor) for w in weights):
         # Each part has scales of its own.
         x = x if norm is None else normalize(x, norm)
+        options: Any = {"keep_input": keep_input, "split": split}
         parts = [
-            dense(owner, x, [w], None if biases is None else [biases[i]], keep_input=keep_input)
+            dense(owner, x, [w], None if biases is None else [biases[i]], **options)
             for i, w in enumerate(weights)
         ]
         return torch.cat(parts, -1)
     operands = _operands(x, weights, biases, None, None, norm)
-    return _run(owner, (_settings(norm), None, False, keep_input), operands, first)
+    return _run(owner, (_settings(norm), None, False, keep_input), operands, first, split)
 
 
 def mlp(
@@ -110,14 +114,14 @@ def mlp(
     *,
     activation_params: tuple[tuple[str, float], ...] = (),
     first: bool | None = None,
+    split: Split | None = None,
 ) -> Tensor:
     """`dense`, the activation, and a second product. With `residual`, plus `x`."""
     x = plain(x) if residual else x
     operands = _operands(x, weights1, biases1, weight2, bias2, norm)
     fused = residual and output_dtype(x) == x.dtype  # Else the sum is promoted, as PyTorch does.
-    y = _run(
-        owner, (_settings(norm), (activation, activation_params), fused, False), operands, first
-    )
+    links = _settings(norm), (activation, activation_params), fused, False
+    y = _run(owner, links, operands, first, split)
     return x + y if residual and not fused else y
 
 
@@ -150,7 +154,11 @@ def _keys(owner: Scaled, key: str) -> tuple[str, ...]:
     return tuple(layer_key(key, name) for name in names)
 
 
-def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | None) -> Tensor:
+def _run(
+    owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | None, split: Split | None
+) -> Tensor:
+    if split is not None and split.sequence and split.mode == "column":
+        operands = plain(operands[0]), *operands[1:]  # Each rank's codes have scales of their own.
     x, w, w2, key = operands[0], operands[W], operands[W2], active_key()
     dtype = output_dtype(x, w, w2)
     keeper = owner if isinstance(owner, Microbatched) else None
@@ -159,7 +167,8 @@ def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | No
     held = stored or isinstance(x, QuantizedTensor)
     if keeper is not None:
         accumulations, ticket, cached = keeper._begin(key, first, w, w2)
-    if key is None and accumulations is None and links[0] is None and w2 is None and not held:
+    stock = key is None and accumulations is None and links[0] is None and w2 is None
+    if stock and not held and split is None:
         whole: Any = joined((w, *operands[MORE:]))
         return torch.nn.functional.linear(x, whole, operands[BIAS])
 
@@ -169,6 +178,7 @@ def _run(owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | No
     if stored:
         cache, cached = False, None
     keys = _keys(owner, key) if key else ()
+    links = *links, None if split is None else (*split.group, *split[1:])
     y, codes = _linear.layer(
         keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held
     )

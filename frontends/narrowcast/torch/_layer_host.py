@@ -105,15 +105,16 @@ def _specs(arrays: Arrays) -> Specs:
     return tuple(None if x is None else HOST.spec(x) for x in arrays)
 
 
-def _run(name: str, arrays: list[Any]) -> list[Tensor]:
+def _run(name: str, arrays: list[Any], stateful: bool = False) -> list[Tensor]:
     _context.remember()
-    results: list[Tensor] = []
-    seen = set()
-    for x in _execute(_OPS[name], tuple(arrays)):
-        if x is not None and not any(x is operand for operand in arrays):
-            # The compiler takes each result to own its memory.
+    op, results, seen = _OPS[name], [], set()
+    updates = op.updates(_specs(tuple(arrays))) if stateful else ()
+    for i, x in enumerate(_execute(op, tuple(arrays))):
+        if x is not None and i not in updates:
+            # The compiler takes each result to own its memory. A note may be an amax as given.
             memory = x.untyped_storage().data_ptr()
-            results.append(x.clone() if memory in seen else x)
+            shared = memory in seen or any(x is operand for operand in arrays)
+            results.append(x.clone() if shared else x)
             seen.add(memory)
     return results
 
@@ -147,7 +148,9 @@ def _define(name: str, schema: str, real: Any, fake: Any, *tags: Any) -> Any:
 _UNSAFE = torch.Tag.cudagraph_unsafe
 _SCHEMA = "(str name, Tensor?[] arrays) -> Tensor[]"
 _run_op = _define("run", _SCHEMA, _run, _fake_run)
-_run_stateful_op = _define("run_stateful", _SCHEMA, _run, _fake_run, _UNSAFE)
+_run_stateful_op = _define(
+    "run_stateful", _SCHEMA, functools.partial(_run, stateful=True), _fake_run, _UNSAFE
+)
 accumulate = _define(
     "accumulate",
     "(Tensor main_grad, Tensor grad, bool overwrite, int serial) -> Tensor",

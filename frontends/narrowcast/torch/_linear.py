@@ -23,9 +23,11 @@ from narrowcast.torch._layer_host import (
 from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
+from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array, Arrays, Host, check_float
 from narrowcast_core.layers.fused import HOLDABLE, MORE, W2, WEIGHTS, Form, Fused, W, X
 from narrowcast_core.layers.operands import Held
+from narrowcast_core.layers.parallel import COLUMN, Split
 from narrowcast_core.layout import Layout
 from narrowcast_core.numerics import activations
 from narrowcast_core.numerics.norms import Norm
@@ -40,7 +42,8 @@ _serial = itertools.count()
 
 Links: TypeAlias = tuple[Any, ...]
 """The core's `Form`, in the plain values that a compiled graph can hold: the arguments of
-`Norm.of`, an activation's name and the items of its parameters, `residual` and `keep_input`."""
+`Norm.of`, an activation's name and the items of its parameters, `residual`, `keep_input`, and the
+fields of a `Split`, with its group's name and size first."""
 
 
 class _Config(NamedTuple):
@@ -62,7 +65,7 @@ def _configure(
     plans = [dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys]
     plan, second_plan, *_ = *plans, None, None
     check_float("the input", dtype_name(dtype))
-    norm, activation, residual, keep_input = links
+    norm, activation, residual, keep_input, split = links
     form = Form(
         norm and Norm.of(*norm),
         activation and activations.from_name(activation[0], dict(activation[1])),
@@ -70,6 +73,7 @@ def _configure(
         stacked=len(gradients) > MORE,
         keep_input=keep_input,
         held=held,
+        split=split and Split(Group(*split[:2]), *split[2:]),
     )
     wanted = [None if given is None else dtype_name(given) for given in gradients]
     wanted[W] = next(filter(None, (wanted[W], *wanted[MORE:])), None)
@@ -79,6 +83,7 @@ def _configure(
 
 def _concrete(links: Links) -> Links:
     """Under dynamic shapes a compiler makes numbers symbolic. This has it guard on them instead."""
+    links = torch.utils._pytree.tree_map_only(torch.SymInt, int, links)
     return torch.utils._pytree.tree_map_only(torch.SymFloat, float, links)  # type: ignore[no-any-return]
 
 
@@ -292,4 +297,15 @@ def layer(
         y = _Layer.apply(rows, *parameters, ticket, codes, call)  # type: ignore[no-untyped-call]
     else:
         y = _run_forward(call, (rows, *parameters), codes)[0]
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1]), cached if cache else None
+    if x.dim() != 2:
+        y = y.view(*_leading_axes(core.form, x), y.shape[1])
+    return y, cached if cache else None
+
+
+def _leading_axes(form: Form, x: Tensor) -> tuple[int, ...]:
+    """The output's. Sequence parallelism gathers or scatters the first."""
+    split, axes = form.split, tuple(x.shape[:-1])
+    if split is None or not split.sequence or form.activation:
+        return axes
+    size = split.group.size
+    return axes[0] * size if split.mode == COLUMN else axes[0] // size, *axes[1:]
