@@ -141,6 +141,8 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
         for role in ops if everything else usual[name]:
             yield f"{name} {role}", *ops[role]
     yield "update", UpdateScales(History(), (448.0, 448.0, 0.0)), (STATE, STATE)
+    given = UpdateScales(History(), (448.0,) * 3, given=True)
+    yield "update from all ranks", given, (STATE, STATE, Spec((2, 3), "float32"))
     yield "norm", Normalize(_NORM, "bfloat16"), (MATRIX, VECTOR, VECTOR)
     for cols in (SIZE, 8192, 16384) if everything else (SIZE,):
         x, gain = Spec((SIZE, cols), "bfloat16"), Spec((cols,), "bfloat16")

@@ -122,7 +122,6 @@ class DelayedScaling(Named):
     override_linear_precision: tuple[bool, bool, bool] = (False, False, False)
 
     def _build(self) -> Plan:
-        check_flag("reduce_amax", self.reduce_amax)
         if isinstance(override := self.override_linear_precision, Iterable):
             object.__setattr__(self, "override_linear_precision", tuple(override))
         check_defaults(
@@ -135,7 +134,9 @@ class DelayedScaling(Named):
         if algo is not None and not callable(algo):
             raise TypeError(f"scaling_factor_compute_algo must be a function or None; got {algo!r}")
         multiplier = None if algo is None else _UserMultiplier(algo, self)
-        history = History(self.amax_history_len, self.margin, self.amax_compute_algo, multiplier)
+        history = History(
+            self.amax_history_len, self.margin, self.amax_compute_algo, multiplier, self.reduce_amax
+        )
         x, g = _fp8(self.fp8_format, Cast("e4m3", scale="delayed"))
         return replace(_plan(x, x, g, (_FAST, _SPLIT, _SPLIT)), history=history)
 

@@ -26,10 +26,10 @@ class Maxima:
 
 @triton.jit
 def _advance(
-    row: tl.tensor, width: tl.tensor, length: tl.tensor,
+    row: tl.tensor, now: tl.tensor, width: tl.tensor, length: tl.tensor,
     TOP: tl.constexpr, HEADROOM: tl.constexpr, MOST_RECENT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    now, s = tl.load(row + AMAX), scales.current_multiplier(row, TOP)
+    s = scales.current_multiplier(row, TOP)
     if now > 0:
         amax, oldest = now, width - (length - 1)
         for start in range(PAST, width, BLOCK):
@@ -48,19 +48,20 @@ def _advance(
 
 @triton.jit
 def update_scales_kernel(
-    table: tl.tensor, heads: tl.tensor, width: tl.tensor, length: tl.tensor,
+    table: tl.tensor, given: tl.tensor, heads: tl.tensor, width: tl.tensor, length: tl.tensor,
     MAXIMA: tl.constexpr, HEADROOM: tl.constexpr, MOST_RECENT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     layer, slot = tl.program_id(0) // MAXIMA.count, tl.program_id(0) % MAXIMA.count
     row = tl.load(table + layer).to(tl.pointer_type(tl.float32)) + slot * width
     head = tl.arange(0, _HEAD)
     tl.store(heads + tl.program_id(0) * _HEAD + head, tl.load(row + head))
+    now = tl.load(row + AMAX) if given is None else tl.load(given + tl.program_id(0))
     tl.debug_barrier()
     COUNT: tl.constexpr = MAXIMA.count
     for which in tl.static_range(COUNT):
         if MAXIMA.tops[which] > 0:  # noqa: SIM102 (one is decided at compile time)
             if slot == which:
-                _advance(row, width, length, MAXIMA.tops[which], HEADROOM, MOST_RECENT, BLOCK)
+                _advance(row, now, width, length, MAXIMA.tops[which], HEADROOM, MOST_RECENT, BLOCK)
 
 
 def lower(op: UpdateScales, specs: Specs, target: Target) -> Program:
@@ -69,6 +70,7 @@ def lower(op: UpdateScales, specs: Specs, target: Target) -> Program:
     program = Program(specs)
     states = [buffer for buffer in program.inputs() if buffer]
     table: Buffer = program.allocate(Spec((len(states),), "int64"))
+    given = states.pop() if op.given else None
     heads = program.allocate(Spec((len(states), len(op.maxima), HEAD), "float32"))
     program.table = table.position
     program.launch(
@@ -76,6 +78,7 @@ def lower(op: UpdateScales, specs: Specs, target: Target) -> Program:
         len(op.maxima) * len(states),
         _TILE,
         table=table,
+        given=given,
         heads=heads,
         width=states[0].spec.shape[1],
         length=op.rule.length,

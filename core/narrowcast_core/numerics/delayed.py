@@ -12,7 +12,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from narrowcast_core.checks import check_choice, check_integer
+from narrowcast_core.checks import check_choice, check_flag, check_integer
 from narrowcast_core.formats import FP32_MAX
 from narrowcast_core.host import Array, Host
 
@@ -32,16 +32,19 @@ class History:
         margin: leaves a factor of `2**margin` of headroom.
         amax: "max", "most_recent", or a function of the history, whose entry 0 is this step's.
         multiplier: a function `(amax, multiplier, format maximum)` that replaces the usual rule.
+        reduce: in PyTorch, maxes each step's amaxes over the ranks. In JAX they are always global.
     """
 
     length: int = DEFAULT_LENGTH
     margin: float = 0
     amax: str | Callable[[Array], Array] = "max"
     multiplier: Callable[[Array, Array, float], Array] | None = None
+    reduce: bool = True
 
     def __post_init__(self) -> None:
         length = check_integer("amax_history_len", self.length, 1, MAX_LENGTH)
         object.__setattr__(self, "length", length)
+        check_flag("reduce_amax", self.reduce)
         if not isinstance(self.margin, int | float) or not abs(self.margin) <= 100:
             raise ValueError(f"margin must be a number from -100 to 100; got {self.margin!r}")
         if not callable(self.amax):

@@ -8,7 +8,7 @@ import collections
 import json
 import time
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -23,18 +23,25 @@ def _timeout(group: Any) -> float:
     return 0.9 * limit.total_seconds()
 
 
+def is_pretend(group: dist.ProcessGroup) -> bool:
+    """PyTorch's fake backend, under which one process stands for all."""
+    return dist.get_backend(group) == "fake"
+
+
 def exchange(
     group: dist.ProcessGroup,
     what: str,
     note: Any,
     *,
     topic: str = "",
-    watch: Callable[[list[int], float], None] | None = None,
+    watch: Callable[[], object] | None = None,
 ) -> list[Any]:
     """Every rank's note, through JSON. All ranks call this equally often with each `topic`.
 
-    `watch` is told now and then who is late, and by how many seconds. It may raise.
+    `watch` is called now and then while a rank is late. It may raise.
     """
+    if is_pretend(group):
+        return [json.loads(json.dumps(note, default=str))] * group.size()
     rounds, store = _rounds.setdefault(group, collections.Counter()), group.get_group_store()
     keys = [f"narrowcast/{topic}/{rounds[topic]}/{rank}" for rank in range(group.size())]
     rounds[topic] += 1
@@ -45,7 +52,7 @@ def exchange(
         if waited > 1:
             late = [rank for rank, key in enumerate(keys) if not store.check([key])]
             if late and watch:
-                watch(late, waited)
+                watch()
             if late and waited > _timeout(group):
                 raise RuntimeError(
                     f"{what} waited {waited:.0f} s for {name_ranks(group, late)} to confirm "
@@ -62,7 +69,7 @@ def name_ranks(group: dist.ProcessGroup, ranks: list[int]) -> str:
     return f"rank{'s' * (len(ranks) > 1)} {', '.join(names)}{', ...' * (len(ranks) > 8)}"
 
 
-def compare(group: dist.ProcessGroup, what: str, notes: list[Mapping[str, Any]]) -> None:
+def compare(group: dist.ProcessGroup, what: str, notes: Sequence[Mapping[str, Any]]) -> None:
     for fact in dict.fromkeys(fact for note in notes for fact in note):
         holders = collections.defaultdict(list)
         for rank, note in enumerate(notes):

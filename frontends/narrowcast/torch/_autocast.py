@@ -12,6 +12,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 
 from narrowcast.torch import _context
+from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import default_device, describe
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
@@ -114,7 +115,7 @@ class autocast:
         enabled: False runs layers in high precision.
         calibrating: must be False.
         recipe: by default, `get_default_recipe()`.
-        amax_reduction_group: must be None.
+        amax_reduction_group: the ranks over which delayed amaxes are maxed; by default, all.
         emulate: allows a recipe that is not native on this GPU, which otherwise raises.
     """
 
@@ -132,24 +133,22 @@ class autocast:
                 raise TypeError(
                     f"a recipe is not the first argument or the second; write recipe={misplaced!r}"
                 )
-        if calibrating or amax_reduction_group is not None:
-            check_defaults(
-                "autocast",
-                calibrating=(calibrating, False),
-                amax_reduction_group=(amax_reduction_group, None),
-            )
+        if calibrating:
+            check_defaults("autocast", calibrating=(calibrating, False))
+        if amax_reduction_group is not None:
+            as_group(amax_reduction_group)
         if emulate is not False:
             check_flag("emulate", emulate)
-        self._enabled, self._emulate = bool(enabled), emulate
+        self._enabled, self._emulate, self._group = bool(enabled), emulate, amax_reduction_group
         self._recipe = None if recipe is None else check_recipe(recipe)
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         """As a decorator. Dynamo traces a context only if it is made where it is entered."""
-        enabled, recipe, emulate = self._enabled, self._recipe, self._emulate
+        enabled, recipe, group, emulate = self._enabled, self._recipe, self._group, self._emulate
 
         @functools.wraps(function, updated=())
         def quantized(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            with autocast(enabled, recipe=recipe, emulate=emulate):
+            with autocast(enabled, False, recipe, group, emulate=emulate):
                 return function(*args, **kwargs)
 
         return quantized
@@ -167,9 +166,10 @@ class autocast:
             _traced.append(key)
         elif self._enabled:
             recipe = self._recipe or get_default_recipe()
-            _context.enter(_register(dispatch.current(), Setting.of(recipe, self._emulate)), recipe)
+            key = _register(dispatch.current(), Setting.of(recipe, self._emulate))
+            _context.enter(key, recipe, group=self._group)
         else:
-            _context.enter(None, None)
+            _context.enter(None, None, group=self._group)
 
     def __exit__(
         self,

@@ -13,8 +13,10 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
-from narrowcast.torch import _checkpoints
+from narrowcast.torch import _checkpoints, _recipes_in_step
+from narrowcast.torch._amaxes import Reduction
 from narrowcast.torch._delayed import Backward, Region
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, History
 from narrowcast_core.plan import Plan, Recipe, Setting
@@ -54,6 +56,8 @@ class Scope(NamedTuple):
     """The identity of the checkpoint during whose replay it was entered."""
     source: str = ""
     """`EXPLICIT`, or the name of the binding that `convert` made. Empty outside any scope."""
+    group: Any = None
+    """The `amax_reduction_group` of this scope, or of one around it."""
 
 
 @dataclass
@@ -151,12 +155,53 @@ def remember() -> Tape:
     return Tape(scope, thread)
 
 
+def _world() -> Any:
+    """The default group, if there are other ranks."""
+    world = dist.group.WORLD if dist.is_available() else None
+    return world if world is not None and world.size() > 1 else None
+
+
+def _is_training() -> bool:
+    return torch.is_grad_enabled() or _checkpoints.will_replay()
+
+
+def _meet_ranks(region: Region, opened: bool, setting: Setting, named: Any) -> None:
+    group, training = named or _world(), _is_training()
+    if opened and training:
+        _recipes_in_step.begin(group, setting, named is not None)
+    if not _recipes_in_step.reduces(setting):
+        return
+    reduction = Reduction.of(group, setting)
+    if region.reduction is None:
+        region.reduction = reduction
+        if training:
+            reduction.begin(setting)
+    elif region.reduction is not reduction:
+        raise ValueError(
+            "autocasts that are nested share one reduction, so they cannot differ in "
+            "amax_reduction_group; give it to the outermost"
+        )
+
+
+def reduces_over(group: dist.ProcessGroup) -> bool:
+    """Whether the delayed scales in force are kept equal on all of that group's ranks."""
+    scope = current()
+    if group.size() == 1 or scope.recipe is None:  # A converted model, compiled: see `settle`.
+        return True
+    reduction = scope.region and scope.region.reduction
+    return bool(reduction and scope.recipe.plan().history.reduce and reduction.covers(group))
+
+
 def enter(
-    key: str | None, recipe: Recipe | None, source: str = EXPLICIT, frame: FrameType | None = None
+    key: str | None,
+    recipe: Recipe | None,
+    source: str = EXPLICIT,
+    frame: FrameType | None = None,
+    group: Any = None,
 ) -> None:
     outer = remember().outer
     region, opened = outer.region if outer.source else None, False
-    replayed = _checkpoints.replayed()
+    replayed, group = _checkpoints.replayed(), group or outer.group
     if key and region is None:
         original = tape_of(replayed)
         region = original.next_region() if original else None
@@ -164,7 +209,9 @@ def enter(
             region, opened = Region(), True
         for checkpoint in *_checkpoints.hooked(), *_checkpoints.functions():
             checkpoint.narrowcast_tape.regions.append(region)
-    _local.stack.append((Scope(key, recipe, region, opened, id(replayed), source), frame))
+    if recipe and region and (group or _world()) and tape_of(replayed) is None:
+        _meet_ranks(region, opened, Setting.of(recipe, SETTINGS[key or ""].emulate), group)
+    _local.stack.append((Scope(key, recipe, region, opened, id(replayed), source, group), frame))
 
 
 def leave(failed: bool, frame: FrameType | None = None) -> None:
@@ -179,16 +226,22 @@ def _close(scope: Scope, failed: bool) -> None:
         return
     if failed:
         scope.region.abandon()
-    elif scope.region.needs_grad or torch.is_grad_enabled() or _checkpoints.will_replay():
+    elif scope.region.needs_grad or _is_training():
         scope.region.update()
 
 
-def settle(rules: dict[int, History], grad_enabled: bool) -> None:
+def settle(addresses: list[int], setting: Setting, grad_enabled: bool) -> None:
     """Ends the call of a converted module that was traced whole, and so entered no scope."""
     if is_replaying():
         return
+    rules = dict.fromkeys(addresses, setting.plan.history)
     region, _local.outside = _local.outside, _local.outside.split(rules)
     if grad_enabled or _checkpoints.will_replay():
+        if world := _world():
+            _recipes_in_step.begin(world, setting, False)
+            if _recipes_in_step.reduces(setting):
+                region.reduction = Reduction.of(world, setting)
+                region.reduction.begin(setting)
         region.update()
     # A graph or a checkpoint may hold several such calls, and its tape has only the first's region.
     for owner in *_checkpoints.hooked(), *_checkpoints.functions():

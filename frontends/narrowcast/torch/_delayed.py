@@ -1,15 +1,17 @@
 """When delayed scales move: as a forward region closes, and as the outermost backward ends."""
 
+import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping, Sequence
 from functools import lru_cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from narrowcast.torch._amaxes import Reduction
 from narrowcast.torch._host import HOST
 from narrowcast_core.host import Arrays
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, MULTIPLIER, TENSORS, History
@@ -34,19 +36,62 @@ class Pending:
         """By a state's address. A state needs its rule only by the time of the update."""
         self._states: dict[int, tuple[Tensor, list[float]]] = {}
         self._before: dict[int, tuple[Tensor, int]] = {}
+        self.reduction: Reduction | None = None
+        """Where the states whose rule says so have their amaxes maxed over the ranks."""
 
     def add(self, state: Tensor, slot: int, top: float) -> None:
         self._states.setdefault(state.data_ptr(), (state, [0.0] * state.shape[0]))[1][slot] = top
 
+    def states(self) -> dict[int, Tensor]:
+        return {address: state for address, (state, _) in self._states.items()}
+
     def update(self) -> None:
+        """Moves the scales, or leaves that to the reduction."""
+        self.move(but_shared=self.reduction is not None)
+        if self.reduction:
+            self.reduction.defer(self)
+
+    def _take(self, state: Tensor) -> tuple[Any, ...]:
+        """What it must share with the other states of a launch."""
+        address = state.data_ptr()
+        return self.rules[address], tuple(self._states.pop(address)[1]), state.device, state.shape
+
+    def _launch(self, kind: tuple[Any, ...], states: list[Tensor], *given: Tensor) -> None:
+        heads = HOST.run(_update(*kind[:2], bool(given)), *states, *given)[-1]
+        for i, state in enumerate(states):
+            self._before.setdefault(state.data_ptr(), (heads, i))
+
+    def move(self, but_shared: bool = False) -> None:
         """One launch for all the layers that are alike, which is usually all of them."""
         groups = defaultdict(list)
-        for address, (state, maxima) in self._states.items():
-            groups[self.rules[address], tuple(maxima), state.device, state.shape].append(state)
-        self._states.clear()
-        for (rule, tops, _, _), states in groups.items():
-            heads = HOST.run(_update(rule, tops), *states)[-1]
-            self._before.update((state.data_ptr(), (heads, i)) for i, state in enumerate(states))
+        for address, state in self.states().items():
+            if not (but_shared and self.rules[address].reduce):
+                groups[self._take(state)].append(state)
+        for kind, states in groups.items():
+            self._launch(kind, states)
+
+    def complete(self, state: Tensor, rule: History, maxima: Sequence[float]) -> None:
+        """Has every row of `state` updated, as given wherever this rank's own passes do not say."""
+        address = state.data_ptr()
+        known = self._states[address][1] if address in self._states else maxima
+        self._states[address] = state, [own or top for own, top in zip(known, maxima, strict=True)]
+        self.rules.setdefault(address, rule)
+
+    def move_to(self, states: Sequence[Tensor | None], amaxes: Tensor, rows: list[int]) -> None:
+        """As `move`, by these amaxes, of which each state has so many rows."""
+        kinds, start = [None if x is None else self._take(x) for x in states], 0
+        for kind, run in itertools.groupby(range(len(states)), kinds.__getitem__):
+            alike: list[Any] = [(states[i], rows[i]) for i in run]
+            end = start + sum(count for _, count in alike)
+            if kind:
+                given = amaxes[start:end].view(len(alike), -1).to(kind[2])
+                self._launch(kind, [state for state, _ in alike], given)
+            start = end
+
+    def absorb(self, other: "Pending") -> None:
+        for address, (state, maxima) in other._states.items():
+            self.complete(state, other.rules[address], maxima)
+        other._states.clear()
 
     def abandon(self) -> None:
         for state, maxima in self._states.values():
@@ -65,6 +110,7 @@ class Pending:
         """Lets `rules` and `as_it_was` answer for the states that only `later` has updated."""
         self.rules = later.rules | self.rules
         self._before = later._before | self._before
+        self.reduction = self.reduction or later.reduction
 
 
 class Region(Pending):
@@ -80,6 +126,13 @@ class Region(Pending):
         self.needs_grad = False
         self.weights: dict[int, Arrays] = {}
         """The cached codes that each layer used, by the layer's identity, for its replay."""
+
+    def update(self) -> None:
+        idle = not self._states
+        super().update()
+        if idle and (reduction := self.reduction):
+            thread = threading.get_ident()
+            reduction.await_backward(lambda _: setattr(Backward.of(thread), "reduction", reduction))
 
     def split(self, rules: Mapping[int, History]) -> "Region":
         """Keeps the states at these addresses. The others go on in the region that is returned."""
@@ -113,6 +166,8 @@ class Backward(Pending):
     def _close(self) -> None:
         self._open.pop(self._thread, None)
         self.update()
+        if self.reduction:
+            self.reduction.settle()
 
     def first_write(self, buffer: Tensor) -> bool:
         first = buffer.data_ptr() not in self._written

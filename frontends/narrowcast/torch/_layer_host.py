@@ -75,6 +75,7 @@ def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
     if tape is None and _context.is_replaying():
         return region.as_it_was(state)
     pending = Backward.of(tape.thread) if tape else region
+    pending.reduction = region.reduction or pending.reduction
     if rule:
         pending.rules.setdefault(address, rule)
     for op in ops:

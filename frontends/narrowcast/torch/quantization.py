@@ -1,6 +1,7 @@
 """The contexts and capability queries, under Transformer Engine's names."""
 
 import functools
+from typing import Any
 
 from narrowcast._capabilities import compute_capability, query
 from narrowcast.torch import _context
@@ -64,8 +65,9 @@ class FP8GlobalStateManager:
         return _context.current().recipe or get_default_recipe()
 
     @staticmethod
-    def get_fp8_group() -> None:
-        """None, since `autocast` takes no group."""
+    def get_fp8_group() -> Any:
+        """The `amax_reduction_group` in force."""
+        return _context.current().group
 
     @staticmethod
     def with_fp8_parameters() -> bool:

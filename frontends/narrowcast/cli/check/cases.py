@@ -198,7 +198,11 @@ class Suite:
 
     def _update(self, rule: History) -> str | None:
         states = tuple(self._state(1500) * (i + 1) for i in range(3))
-        return self._op(UpdateScales(rule, (448.0, 448.0, 448.0)), states)
+        op = UpdateScales(rule, (448.0, 448.0, 448.0))
+        given = self._framework.array(np.arange(9, dtype=np.float32).reshape(3, 3) % 4, "float32")
+        return self._op(op, states) or self._op(
+            UpdateScales(rule, op.maxima, given=True), (*states, given)
+        )
 
     def _layer(self, recipe: Recipe, shape: tuple[int, int, int]) -> str | None:
         m, k, n = shape

@@ -166,6 +166,6 @@ def _settle(
     kept: Tensor, results: list[Tensor], states: list[Tensor], name: str, grad_enabled: bool
 ) -> None:
     """Moves the scales. It takes the module's results only so as to run after its layers."""
-    if recipe := _by_name[name].recipe:
-        addresses = (state.data_ptr() for state in states)
-        _context.settle(dict.fromkeys(addresses, recipe.plan().history), grad_enabled)
+    if recipe := (binding := _by_name[name]).recipe:
+        addresses = [state.data_ptr() for state in states]
+        _context.settle(addresses, Setting.of(recipe, binding.emulate), grad_enabled)

@@ -50,7 +50,7 @@ class _Slots:
         by_identity: dict[int, str] = {}
         for prefix, module in model.named_modules(remove_duplicate=False):
             for key, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is None or (isinstance(module, Scaled) and key == "_scaling"):
+                if tensor is None:
                     continue
                 name = own_name(f"{prefix}.{key}".removeprefix("."))
                 first = self.first[name] = by_identity.setdefault(id(tensor), name)

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowcast.torch import _amaxes
 from narrowcast.torch._delayed import fresh_state
 from narrowcast.torch._saving import preflight, scales, weights
 from narrowcast.torch.tensor._tensor import QuantizedTensor
@@ -13,7 +14,7 @@ from narrowcast_core.numerics.delayed import PAST, TENSORS
 
 
 def _fitted(state: Tensor, width: int, device: torch.device) -> Tensor:
-    """Something may have moved or cast the buffer without going through `Module.to`."""
+    """Something may have moved the weights without going through `Module.to`."""
     state = _fresh_like(state, device) if state.is_meta else state.to(device, torch.float32)
     room = state.new_zeros(len(state), max(width - state.shape[1], 0))
     return torch.cat([state[:, :PAST], room, state[:, PAST:]], 1)  # The newest amaxes stay last.
@@ -27,7 +28,7 @@ class Scaled(torch.nn.Module):
     """A mixin. The state is one fp32 tensor, with three rows for each of the module's products.
 
     It is saved under `_extra_state`, the key that Transformer Engine's users already filter on, and
-    a state dict may lack it.
+    a state dict may lack it. It is no buffer, or DDP would send rank 0's before every pass.
     """
 
     _scaling: Tensor
@@ -35,7 +36,12 @@ class Scaled(torch.nn.Module):
     """The weights that the loaded scales came without."""
 
     def _add_state(self, device: torch.device, products: int = 1) -> None:
-        self.register_buffer("_scaling", fresh_state(device, products), persistent=False)
+        self._scaling = fresh_state(device, products)
+        _amaxes.register(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _amaxes.register(self)
 
     def _reset_state(self, device: torch.device) -> None:
         """In place where it can be, since a CUDA graph holds the address."""
@@ -60,12 +66,9 @@ class Scaled(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """The state follows the module's device, but not its dtype, and is never left empty."""
         state = self._scaling
-        self._scaling = state.new_empty(0)
-        try:
-            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-        finally:
-            device = self._scaling.device
-            self._scaling = _fresh_like(state, device) if state.is_meta else state.to(device)
+        device = fn(state.new_empty(0)).device
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        self._scaling = _fresh_like(state, device) if state.is_meta else state.to(device)
         return self
 
     def get_extra_state(self) -> Tensor:

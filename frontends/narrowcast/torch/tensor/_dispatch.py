@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from narrowcast.torch.tensor import _ddp
 from narrowcast.torch.tensor._storage import Storage
 from narrowcast_core.checks import UnsupportedError
 
@@ -61,7 +62,10 @@ def _to_copy(x: Storage, dtype: torch.dtype | None = None, **options: Any) -> Te
 @_handles(aten.copy_.default)
 def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if isinstance(target, Storage):
-        target._write(source)
+        if sync := _ddp.first_sync():
+            _ddp.receive(target, *sync)
+        else:
+            target._write(source)
         return target
     assert isinstance(source, Storage)
     return target.copy_(source._read(target.dtype), non_blocking)
@@ -155,6 +159,8 @@ def _mutate(func: Any, args: Any, kwargs: Any, written: Any) -> Any:
     result = func(*args, **kwargs)
     if targets and func.namespace == "c10d":
         torch.distributed.Work.unbox(tree_leaves(result)[-1]).wait()
+        if _ddp.first_sync():
+            owners.clear()  # A `copy_` follows.
     for key, x in owners.items():
         x._write_whole(bases[key])
     return tree_map_only(Tensor, lambda y: originals.get(id(y), y), result)

@@ -6,7 +6,6 @@ and an offset, as for any view. So every view is free, and sees every write.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
@@ -208,15 +207,6 @@ class Storage(Tensor):
             return self._set_codes(recast(moved._whole(), self._layout))
         if isinstance(source, Storage):
             source = source._read(torch.float32)
-        kept = self._initial and self._initial.values is not None and source.shape == self.shape
-        if kept and torch.equal(source.to(self.device, self.dtype), self._read(self.dtype)):
-            # DDP does this. Other ranks may have had other values, and masters must start alike.
-            warnings.warn(
-                "a quantized weight's own rounded values were written back to it, which drops its "
-                "preserved initial values. If DistributedDataParallel did that, build the model "
-                "alike on every rank and pass init_sync=False",
-                stacklevel=2,
-            )
         kind = source.dtype if dtype_name(source.dtype) in FLOAT_MAX else torch.float32
         return self._write_whole(source.to(self.device, kind).expand(self.shape))
 

@@ -1,0 +1,46 @@
+"""DDP starts by broadcasting rank 0's values. Quantizing those again would not give its codes.
+
+It has no hook for this, so a weight finds that call on the stack, and sends its own arrays.
+"""
+
+import sys
+from types import FrameType
+
+import torch
+import torch.distributed as dist
+
+from narrowcast.torch._agreement import exchange
+from narrowcast.torch.tensor._storage import Storage, as_bytes
+
+
+def first_sync() -> tuple[dist.ProcessGroup, int] | None:
+    """The group and the sending rank, if DDP is now copying one rank's parameters to the others."""
+    frame: FrameType | None = sys._getframe(1) if dist.is_initialized() else None
+    while frame and frame.f_code is not dist.utils._sync_params_and_buffers.__code__:
+        frame = frame.f_back
+    return frame and (frame.f_locals["process_group"], frame.f_locals["src"])
+
+
+def receive(weight: Storage, group: dist.ProcessGroup, sender: int) -> None:
+    """The sender's codes, scales and preserved initial values."""
+    initial = weight._initial and weight._initial.values
+    note = [repr(weight._layout), None if initial is None else str(initial.dtype)]
+    notes = exchange(group, "DistributedDataParallel", note)
+    if len({layout for layout, _ in notes}) > 1:
+        raise ValueError(
+            "DistributedDataParallel needs each quantized weight to have the same recipe on every "
+            f"rank; got {' and '.join(sorted({layout for layout, _ in notes}))}"
+        )
+    for array in weight._arrays():
+        if array is not None and array.numel():
+            dist.broadcast(as_bytes(array), group=group, group_src=sender)
+    if dtype := notes[sender][1]:
+        kind = getattr(torch, dtype.removeprefix("torch."))
+        sending = initial is not None and group.rank() == sender
+        values = (
+            initial.to(weight.device) if sending else weight.new_empty(weight.shape, dtype=kind)
+        )
+        dist.broadcast(values, group=group, group_src=sender)
+        weight._keep_initial(values)
+    elif weight._initial:
+        weight._initial.values = None
