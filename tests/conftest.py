@@ -7,6 +7,7 @@ each; the rest run once for each framework, on the reference.
 import importlib
 import importlib.util
 import os
+import sys
 
 import pytest
 
@@ -17,6 +18,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 FRAMEWORKS = [name for name in ("torch", "jax") if importlib.util.find_spec(name)]
 collect_ignore = [f"{name}_frontend" for name in ("torch", "jax") if name not in FRAMEWORKS]
 collect_ignore += ["both"] * (len(FRAMEWORKS) < 2)
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    """So that no test depends on those before it."""
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
 
 
 @pytest.fixture(params=FRAMEWORKS)

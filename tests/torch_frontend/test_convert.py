@@ -7,7 +7,7 @@ import re
 
 import pytest
 import torch
-from functorch.compile import aot_module, nop
+from functorch.compile import aot_function, nop
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils import parametrizations, parametrize
@@ -398,11 +398,13 @@ def test_one_graph_gives_each_model_its_own_rule():
 
 
 def test_a_graph_without_a_recipe_cannot_train_delayed_scales():
-    graph = aot_module(linear(32, 32), nop)
+    layer = linear(32, 32)
+    tensors = dict(layer.named_parameters(), _scaling=layer._scaling)
+    graph = aot_function(lambda own, x: torch.func.functional_call(layer, own, x), nop)
     with quantized("delayed"):
-        graph(randn(7, 32))
+        graph(tensors, randn(7, 32))
     with pytest.raises(RuntimeError, match="must also run inside autocast"):
-        graph(randn(7, 32)).sum().backward()
+        graph(tensors, randn(7, 32)).sum().backward()
 
 
 class LoRA(nn.Module):

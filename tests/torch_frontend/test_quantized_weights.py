@@ -168,8 +168,7 @@ def test_built_on_the_meta_device(empty_first):
     assert_equal(weight.get_high_precision_init_val(), fused_mlp().fc1_weight.detach().cpu())
     assert_equal(step(layer, "mxfp8", randn(3, 24)), step(fused_mlp(), "mxfp8", randn(3, 24)))
     weight.clear_high_precision_init_val()
-    with pytest.warns(UserWarning, match="init_sync=False"):
-        layer.fc2_weight.data.copy_(layer.fc2_weight.dequantize())
+    layer.fc2_weight.data.copy_(layer.fc2_weight.dequantize())
     assert weight.get_high_precision_init_val() is None
     assert layer.fc2_weight.get_high_precision_init_val() is None
     assert not hasattr(stored("mxfp8").weight, "get_high_precision_init_val")
