@@ -56,6 +56,7 @@ def _lacks(call: Call, *features: str) -> Objections:
         "sinks": call.sinks,
         "dropout": call.dropout > 0,
         "return_max_logit": call.max_logit,
+        "blocks to merge": call.partial,
     }
     yield from (f"it takes no {feature}" for feature in features if asked[feature])
 
@@ -94,7 +95,7 @@ def _needs_dense_mask(call: Call) -> Objections:
 
 def _sdpa(call: Call, site: Site) -> Objections:
     """PyTorch's SDPA on the operands as they are, where it will not form the logits."""
-    yield from _lacks(call, "mask", "bias", "ALiBi", "sinks", "return_max_logit")
+    yield from _lacks(call, "blocks to merge", "mask", "bias", "ALiBi", "sinks", "return_max_logit")
     yield from _needs_dense_mask(call)
     # Of its fused kernels, the memory-efficient one takes these, and FlashAttention the rest.
     efficient = call.heads == call.groups and not (call.key_size % 8 or call.value_size % 8)
@@ -114,19 +115,20 @@ def _varlen(call: Call, site: Site) -> Objections:
             "it aligns at the bottom right, and queries and keys may differ in number; "
             "if they do not, give both the same mask or cu_seqlens tensor"
         )
-    if not site.sm and (call.sinks or call.sequences == "cached"):
+    if not site.sm and ((call.sinks and not call.partial) or call.sequences == "cached"):
         yield "on ROCm it takes no sinks and no KV cache"
 
 
 def _sdpa_expanded(call: Call, site: Site) -> Objections:
     """SDPA with a key head for each query head, and a dense mask if the call came with one."""
-    yield from _lacks(call, "ALiBi", "sinks", "return_max_logit")
+    yield from _lacks(call, "blocks to merge", "ALiBi", "sinks", "return_max_logit")
     if not call.masked and not call.bias_array:
         yield from _needs_dense_mask(call)
 
 
 def _flex(call: Call, site: Site) -> Objections:
     yield from _recent_gpu(site)
+    yield from _lacks(call, "blocks to merge")
     yield from _lacks(call, "bias", "dropout")  # It sums a bias's gradient in no fixed order.
     if (size := max(call.key_size, call.value_size)) > 256:
         yield f"its tiles hold heads at most 256 wide, not {size}"

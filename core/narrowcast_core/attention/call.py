@@ -64,6 +64,8 @@ class Call(NamedTuple):
     max_logit: bool = False
     empty: bool = False
     """Whether there are no queries or no keys."""
+    partial: bool = False
+    """Whether it runs block by block, each giving its log-sum-exp."""
 
     @property
     def banded(self) -> bool:

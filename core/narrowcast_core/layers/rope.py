@@ -85,7 +85,8 @@ class Positions(NamedTuple):
                     f"{start + length}; {_LONGER}"
                 )
 
-    def _locate(self, host: Host, t: Array) -> Array:
+    def locate(self, host: Host, t: Array) -> Array:
+        """From `starts` and `cu_seqlens`, what `each` would be."""
         xp = host.xp
         if self.cu_seqlens is None:
             return host.arange(t.shape[self.format.index("s")], t)[:, None] + self.starts[None]
@@ -103,7 +104,7 @@ class Positions(NamedTuple):
         """The cosines and sines for `t`. A position that `freqs` lacks gets NaN."""
         xp, dim = host.xp, freqs.shape[-1]
         if self.on_device:
-            wanted = self._locate(host, t) if self.each is None else self.each
+            wanted = self.locate(host, t) if self.each is None else self.each
             found = xp.clip(wanted, 0, freqs.shape[0] - 1)
             angles = freqs.reshape(freqs.shape[0], dim)[found]
             angles = xp.where((found == wanted)[..., None], angles, xp.nan)

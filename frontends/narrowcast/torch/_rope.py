@@ -43,6 +43,17 @@ def check_tensors(**given: Any) -> None:
             raise TypeError(f"{name} must be a tensor; got {type(x).__name__}")
 
 
+def checked(positions: Positions, t: Tensor, freqs: Tensor) -> Positions:
+    """On the device of `t`. Their values are checked if they come from the CPU."""
+    positions.check(HOST, t, freqs)
+    if not positions.on_device or positions.each is not None:
+        return positions
+    given = positions.starts, positions.cu_seqlens
+    if all(x is None or (x.is_cpu and is_eager(x)) for x in given):
+        positions.check_values(t.shape, freqs.shape[0])
+    return Positions(positions.format, *(x if x is None else x.to(t.device) for x in given))
+
+
 @torch.compiler.allow_in_graph
 def rotate(
     t: Tensor,
@@ -55,13 +66,7 @@ def rotate(
     each: Tensor | None = None,
 ) -> Arrays:
     """`t`, rotated; or, given the fields of its `Packing`, its queries, keys and values."""
-    positions = Positions(tensor_format, starts, cu_seqlens, each)
-    positions.check(HOST, t, freqs)
-    if positions.on_device and each is None:
-        if all(x is None or (x.is_cpu and is_eager(x)) for x in (starts, cu_seqlens)):
-            positions.check_values(t.shape, freqs.shape[0])
-        moved = (x if x is None else x.to(t.device) for x in (starts, cu_seqlens))
-        positions = Positions(tensor_format, *moved)
+    positions = checked(Positions(tensor_format, starts, cu_seqlens, each), t, freqs)
     if freqs.device != t.device:
         raise ValueError(
             f"the tensor to rotate is on {t.device} and freqs on {freqs.device}; "

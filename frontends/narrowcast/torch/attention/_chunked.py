@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from narrowcast.torch._host import dtype_name
+from narrowcast.torch.attention import _ops
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast_core.attention import plain
 from narrowcast_core.attention.call import Call
@@ -20,12 +20,6 @@ from narrowcast_core.attention.visibility import key_range, located
 
 Result = tuple[Tensor, Tensor | None]
 Drop = Callable[[Tensor], Tensor]
-_LEARNED = "query", "key", "value", "bias", "sinks"
-_SCHEMA = (
-    "Tensor?[] constants, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, "
-    "float scale, SymInt left, SymInt right, bool bottom_right, str sequences, str bias_type, "
-    "float dropout, bool max_logit"
-)
 
 
 def _chunk(call: Call, x: Operands, drop: Drop, start: int) -> Result:
@@ -54,39 +48,29 @@ def _joined(call: Call, x: Operands, drop: Drop, chunk: Callable[..., Result]) -
 
 def _unpacked(constants: Sequence[Any], *arguments: Any) -> tuple[Call, Operands, Drop]:
     """From the ops' arguments. Both of them drop the same weights, since they have one seed."""
-    q, k, v, bias, sinks, *band, sequences, bias_type, dropout, max_logit = arguments
+    call, x, _ = _ops.read_common(*arguments)
     *places, hidden, slopes, seed = constants
-    sizes = q.shape[2], k.shape[2], k.shape[3], v.shape[3]
-    call = Call(dtype_name(q.dtype), *sizes, *band)._replace(
-        sequences=sequences, bias=bias_type, dropout=dropout, max_logit=max_logit
-    )
+    q, dropout = x.query, call.dropout
     generator = None if seed is None else torch.Generator(q.device).manual_seed(int(seed))
 
     def drop(weights: Tensor) -> Tensor:
         kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout
         return weights * kept / (1 - dropout)  # type: ignore[no-any-return]
 
-    tokens = Tokens(*places[:2]), Tokens(*places[2:])
-    return call, Operands(q, k, v, *tokens, hidden, bias, slopes, sinks), drop
+    queries, keys = Tokens(*places[:2]), Tokens(*places[2:])
+    return call, x._replace(queries=queries, keys=keys, hidden=hidden, slopes=slopes), drop
 
 
-def _op(name: str, schema: str) -> Any:
-    tags = (torch.Tag.cudagraph_unsafe,)  # The host reads the seed.
-    return torch.library.custom_op(f"narrowcast::{name}", mutates_args=(), schema=schema, tags=tags)
-
-
-@_op("chunked_attention", f"({_SCHEMA}) -> (Tensor, Tensor)")  # type: ignore[untyped-decorator]
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
     out, largest = _joined(*_unpacked(*arguments), _chunk)
     return out.contiguous(), out.new_zeros(out.shape[2]) if largest is None else largest
 
 
-@_op("chunked_attention_backward", f"(Tensor grad, {_SCHEMA}) -> Tensor[]")  # type: ignore[untyped-decorator]
 def _backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
     call, x, drop = _unpacked(*arguments)
     wide = _widened(x)
     with torch.inference_mode(False), torch.enable_grad():  # Both, for autograd inside an op.
-        given = {name: a for name in _LEARNED if (a := getattr(wide, name)) is not None}
+        given = {name: a for name in _ops.LEARNED if (a := getattr(wide, name)) is not None}
         leaves = {name: a.detach().requires_grad_() for name, a in given.items()}
         totals = [a.new_zeros(a.shape) for a in given.values()]
         for start in _starts(x):
@@ -98,41 +82,17 @@ def _backward(grad: Tensor, *arguments: Any) -> list[Tensor]:
     return [total.to(getattr(x, name).dtype) for name, total in zip(given, totals, strict=True)]
 
 
-_forward.register_fake(
-    lambda _, q, k, v, *rest: (q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[2]))
-)
-_backward.register_fake(
-    lambda grad, _, *rest: [a.new_empty(a.shape) for a in rest[: len(_LEARNED)] if a is not None]
-)
+def _fake(_: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(*q.shape[:3], v.shape[3]), q.new_empty(q.shape[2])
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[0], *inputs[1 : 1 + len(_LEARNED)])
-    ctx.static = inputs[1 + len(_LEARNED) :]
-    ctx.mark_non_differentiable(output[1])
-
-
-def _gradients(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Any, ...]:
-    saved = ctx.saved_tensors
-    constants, learned = saved[: -len(_LEARNED)], saved[-len(_LEARNED) :]
-    grads = iter(_backward(grad, list(constants), *learned, *ctx.static))
-    given = (None if a is None else next(grads) for a in learned)
-    # PyTorch takes a list that holds a None for one argument, and any other for several.
-    nothing = None if any(a is None for a in constants) else [None] * len(constants)
-    return nothing, *given, *[None] * len(ctx.static)
-
-
-_forward.register_autograd(_gradients, setup_context=_save)
+_attend = _ops.declare("chunked_attention", _forward, _backward, _fake)
 
 
 def _as_one_op(call: Call, x: Operands) -> Result:
     seed = torch.randint(2**62, (), device="cpu") if call.dropout else None
-    out, largest = _forward(
-        [*x.queries, *x.keys, x.hidden, x.slopes, seed],
-        *(x.query, x.key, x.value, x.bias, x.sinks),
-        *(call.scale, call.left, call.right, call.bottom_right),
-        *(call.sequences, call.bias, call.dropout, call.max_logit),
-    )
+    constants = [*x.queries, *x.keys, x.hidden, x.slopes, seed]
+    out, largest = _attend(constants, *_ops.common_arguments(call, x))
     return out, largest if call.max_logit else None
 
 

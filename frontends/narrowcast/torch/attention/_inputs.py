@@ -1,7 +1,7 @@
 """Turns the optional arguments of `DotProductAttention.forward` into operands."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from narrowcast.torch.attention import _sequences
 from narrowcast.torch.attention._sequences import Packing, Sides
 from narrowcast_core.attention.call import Call, alibi_slopes, check_broadcast, check_mask_type
 from narrowcast_core.checks import check_defaults
+from narrowcast_core.collectives import Group
 from narrowcast_core.host import check_float
 
 _HINTS = "fast_zero_fill", "pad_between_seqs"
@@ -26,6 +27,15 @@ _AT_DEFAULTS_ONLY = {
     "kv_layer": None,
     "qkv_interleave_dim": -3,
 }
+
+
+class Share(NamedTuple):
+    """Which of the heads this rank has, under tensor parallelism."""
+
+    size: int = 1
+    rank: int | None = 0
+    """None until there is a group."""
+    group: Group | None = None
 
 
 def check_keywords(arguments: Mapping[str, Any]) -> None:
@@ -107,7 +117,9 @@ def bias(given: Tensor, logits: Sequence[int]) -> Tensor:
     return given.reshape(check_broadcast("core_attention_bias", given.shape, logits))
 
 
-def slopes(bias_type: str, given: Tensor | None, q: Tensor, sides: Sides | None) -> Tensor | None:
+def slopes(
+    bias_type: str, given: Tensor | None, q: Tensor, sides: Sides | None, share: Share
+) -> Tensor | None:
     if bias_type != "alibi":
         if given is not None:
             raise ValueError(
@@ -116,7 +128,13 @@ def slopes(bias_type: str, given: Tensor | None, q: Tensor, sides: Sides | None)
         return None
     heads, count = q.shape[2], q.shape[0] if sides is None else len(sides[0].bounds) - 1
     if given is None:
-        given = alibi_slopes(torch.arange(heads, dtype=torch.float32, device=q.device))
+        if share.rank is None:
+            raise RuntimeError(
+                f"with tp_size={share.size}, ALiBi's slopes depend on which heads this rank has; "
+                "pass tp_group, call set_tensor_parallel_group, or give alibi_slopes"
+            )
+        every = torch.arange(heads * share.size, dtype=torch.float32, device=q.device)
+        given = alibi_slopes(every)[share.rank * heads : (share.rank + 1) * heads]
     if given.shape != (heads,) and given.shape != (count, heads):
         raise ValueError(
             f"alibi_slopes must have shape {[heads]} or {[count, heads]}; got {list(given.shape)}"

@@ -6,8 +6,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from narrowcast.torch._rope import rotate
+from narrowcast.torch._layer_host import is_eager
+from narrowcast.torch._rope import checked, rotate
+from narrowcast.torch.attention._arithmetic import ARITHMETIC
+from narrowcast.torch.attention._context import Context
+from narrowcast.torch.attention._sequences import check_chunks
 from narrowcast.torch.attention.inference import InferenceParams
+from narrowcast_core.attention import context
+from narrowcast_core.host import Arrays
+from narrowcast_core.layers.rope import Positions
 from narrowcast_core.layers.transformer import Heads
 
 
@@ -21,10 +28,40 @@ def _pair(angles: Any) -> tuple[Tensor, Tensor]:
     return pair[0], pair[1]
 
 
+@torch.compiler.allow_in_graph
+def rotate_share(
+    t: Tensor,
+    freqs: Tensor,
+    layout: str,
+    starts: Tensor | None,
+    cu_seqlens: Tensor | None,
+    interleaved: bool,
+    packing: tuple[int, int, int] | None,
+    rank: int,
+    size: int,
+) -> Arrays:
+    """`rotate`, for one rank's tokens under context parallelism. All but `t` is of whole rows."""
+    shape = [n * size if axis in "st" else n for axis, n in zip(layout, t.shape, strict=False)]
+    whole = t.new_empty(()).expand(shape if t.ndim == len(layout) else t.shape)
+    positions = checked(Positions(layout, starts, cu_seqlens), whole, freqs)
+    total = shape[layout == "bshd"]
+    context.check_length("the tensor to rotate", total, size)
+    if cu_seqlens is not None and cu_seqlens.is_cpu and is_eager(cu_seqlens):
+        check_chunks("cu_seqlens", cu_seqlens, size)
+    spans = None if cu_seqlens is None else positions.cu_seqlens[None]
+    if not positions.on_device:
+        freqs, each = freqs[context.held(ARITHMETIC, total, rank, size, freqs)[0]], None
+    else:
+        held = context.held(ARITHMETIC, total, rank, size, t, spans)[0]
+        each = positions.locate(ARITHMETIC, whole)[held]
+    return rotate(t, freqs, layout, None, None, interleaved, packing, each)  # type: ignore[no-any-return]
+
+
 class Rotation(NamedTuple):
     layout: str
     interleaved: bool
     heads: Heads
+    cp: Context | None = None
 
     def _continued(self, x: Tensor, cache: InferenceParams, covered: int) -> Tensor:
         """The position of each token of the cache's step. Padding gets any that is covered."""
@@ -46,6 +83,9 @@ class Rotation(NamedTuple):
     def _apply(self, x: Tensor, angles: Tensor, cu: Any, cache: Any, packing: Any = None) -> Any:
         each = None if cache is None else self._continued(x, cache, angles.shape[0])
         cu = cu if self.layout == "thd" else None
+        if self.cp is not None and self.cp.size > 1:
+            place = self.cp.rank, self.cp.size
+            return rotate_share(x, angles, self.layout, None, cu, self.interleaved, packing, *place)
         return rotate(x, angles, self.layout, None, cu, self.interleaved, packing, each)
 
     def functions(

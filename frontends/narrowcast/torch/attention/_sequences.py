@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
+from narrowcast_core.attention.context import multiple
 from narrowcast_core.attention.operands import Tokens
 from narrowcast_core.attention.visibility import in_rows, in_spans
 
@@ -23,6 +24,8 @@ class Side(NamedTuple):
     """Whether there may be padding between sequences, and not only after the last."""
     used: Tensor | None = None
     """For keys that are read where a cache has them: their lengths, from `bounds` on."""
+    spans: Any = None
+    """For a packed row, `[1, sequences + 1]`: where each starts, with the padding left in."""
 
 
 Sides = tuple[Side, Side]
@@ -32,7 +35,7 @@ def cumulative(lengths: Tensor) -> Tensor:
     return pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
-def _require(holds: Tensor, message: str, got: Tensor) -> None:
+def require(holds: Tensor, message: str, got: Tensor) -> None:
     """Raises where looking costs nothing. Otherwise the device asserts, when it gets there."""
     if holds.device.type != "cpu" or torch.compiler.is_compiling():
         torch._assert_async(holds.all(), message)
@@ -40,20 +43,36 @@ def _require(holds: Tensor, message: str, got: Tensor) -> None:
         raise ValueError(f"{message}; got {got.tolist()}")
 
 
-def _checked(name: str, bounds: Any, device: torch.device, count: int | None) -> Tensor:
+def check_chunks(name: str, starts: Tensor, size: int) -> None:
+    """For context parallelism over `size` ranks."""
+    message = (
+        f"context parallelism over {size} ranks needs each sequence of {name} to start and end at "
+        f"a multiple of {multiple(size)}; pad them with pad_thd_sequences_for_cp, and give the "
+        "padded starts"
+    )
+    require(starts % multiple(size) == 0, message, starts)
+
+
+def whole(x: Tensor, size: int, first: int = 0) -> Side:
+    """For the batch of `x`, in rows that are each one sequence of `size`, counted from `first`."""
+    position = ARITHMETIC.arange(size, x)[None] + first
+    return Side(Tokens(position), ARITHMETIC.arange(x.shape[0] + 1, x) * size, size, False)
+
+
+def check_bounds(name: str, bounds: Any, device: torch.device | None, count: int | None) -> Tensor:
     if not isinstance(bounds, Tensor) or bounds.dtype not in (torch.int32, torch.int64):
         got = bounds.dtype if isinstance(bounds, Tensor) else type(bounds).__name__
         raise TypeError(f"{name} must be an int32 tensor; got {got}")
     if bounds.ndim != 1 or not len(bounds) or (count is not None and len(bounds) != count + 1):
         size = "sequences + 1" if count is None else f"sequences + 1 = {count + 1}"
         raise ValueError(f"{name} must have shape [{size}]; got {list(bounds.shape)}")
-    return bounds.to(device, torch.int32).contiguous()
+    return bounds.to(device=device, dtype=torch.int32).contiguous()
 
 
 def _lengths(name: str, bounds: Tensor, longest: int, limit: str) -> Tensor:
     lengths = bounds.diff()
-    _require((lengths >= 0).all() & (bounds[0] == 0), f"{name} must rise from 0", bounds)
-    _require(lengths <= longest, f"no sequence of {name} may be longer than {limit}", bounds)
+    require((lengths >= 0).all() & (bounds[0] == 0), f"{name} must rise from 0", bounds)
+    require(lengths <= longest, f"no sequence of {name} may be longer than {limit}", bounds)
     return lengths
 
 
@@ -72,7 +91,7 @@ def real_tokens(x: Tensor, suffix: str, mask: Any, bounds: Any) -> Tensor:
     b, s = x.shape[:2]
     if bounds is not None:
         name = f"cu_seqlens_{suffix}"
-        lengths = _lengths(name, _checked(name, bounds, x.device, b), s, "a row of the batch")
+        lengths = _lengths(name, check_bounds(name, bounds, x.device, b), s, "a row of the batch")
         return torch.arange(s, device=x.device) < lengths[:, None]
     if mask is None:
         return x.new_ones((b, s), dtype=torch.bool)
@@ -114,17 +133,17 @@ class _Spans(NamedTuple):
 
 def _spans(suffix: str, x: Tensor, given: Packing, count: int | None) -> _Spans:
     name, size = f"cu_seqlens_{suffix}", x.shape[1]
-    starts = bounds = _checked(name, given.bounds, x.device, count)
+    starts = bounds = check_bounds(name, given.bounds, x.device, count)
     if given.longest is None:
         lengths = _lengths(name, bounds, size, "all the tokens")
     else:
         lengths = _lengths(name, bounds, given.longest, f"max_seqlen_{suffix}")
     if given.padded_bounds is not None:
         name = f"{name}_padded"
-        starts = _checked(name, given.padded_bounds, x.device, len(lengths))
+        starts = check_bounds(name, given.padded_bounds, x.device, len(lengths))
         fits = (starts.diff() >= lengths).all() & (starts[0] >= 0)
-        _require(fits, f"{name} must leave room for each sequence", starts)
-    _require(starts[-1] <= size, f"{name} must not end past the last token", starts)
+        require(fits, f"{name} must leave room for each sequence", starts)
+    require(starts[-1] <= size, f"{name} must not end past the last token", starts)
     return _Spans(bounds, starts, pad(lengths, (0, 1)))
 
 
@@ -137,7 +156,9 @@ def packed(
         size = x.shape[1]
         tokens = in_spans(ARITHMETIC, size, spans.starts[None], spans.lengths[None], first)
         longest = size if given.longest is None else min(int(given.longest), size)
-        return Side(tokens, spans.bounds, longest, given.padded_bounds is not None)
+        return Side(
+            tokens, spans.bounds, longest, given.padded_bounds is not None, None, spans.starts[None]
+        )
 
     q = _spans("q", query, given[0], None)
     if shared:

@@ -271,7 +271,8 @@ class MultiheadAttention(Composite):
 
         rotate = rotate_packed = None
         if rotary_pos_emb is not None:
-            rotation = Rotation(self.qkv_format, self.rotary_pos_interleaved, self._heads)
+            cp = self.core_attention._cp
+            rotation = Rotation(self.qkv_format, self.rotary_pos_interleaved, self._heads, cp)
             rotate, rotate_packed = rotation.functions(
                 rotary_pos_emb,
                 given_or(cu_seqlens_q_padded, cu_seqlens_q),

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from narrowcast.torch import _rope
 from narrowcast.torch._host import default_device, resolve_device
+from narrowcast.torch.attention._rotation import rotate_share
 from narrowcast.torch.module._arguments import check_size
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_choice, check_integer
+from narrowcast_core.layers.rope import FORMATS
 
 __all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]
 
@@ -136,9 +138,9 @@ def apply_rotary_pos_emb(
         fused: a hint. The kernel is always used.
         cu_seqlens: `[b + 1]`, where each packed sequence starts, and the last ends. Only "thd" has
             a use for it.
-        cp_size, cp_rank: must be 1 and 0.
+        cp_size, cp_rank: `t` has the tokens of that rank under context parallelism. The other
+            arguments are those of the whole sequences, and `cu_seqlens` counts their padding.
     """
-    check_defaults("apply_rotary_pos_emb", cp_size=(cp_size, 1), cp_rank=(cp_rank, 0))
     _rope.check_tensors(t=t, freqs=freqs)
     if start_positions is not None:
         _rope.check_tensors(start_positions=start_positions)
@@ -146,5 +148,9 @@ def apply_rotary_pos_emb(
         cu_seqlens = None
     elif cu_seqlens is not None:
         _rope.check_tensors(cu_seqlens=cu_seqlens)
-    rotated = _rope.rotate(t, freqs, tensor_format, start_positions, cu_seqlens, bool(interleaved))
-    return rotated[0]  # type: ignore[no-any-return]
+    given = t, freqs, tensor_format, start_positions, cu_seqlens, bool(interleaved)
+    if cp_size == 1 and cp_rank == 0:
+        return _rope.rotate(*given)[0]  # type: ignore[no-any-return]
+    check_choice("tensor_format", tensor_format, FORMATS)
+    size = check_size("cp_size", cp_size)
+    return rotate_share(*given, None, check_integer("cp_rank", cp_rank, 0, size - 1), size)[0]  # type: ignore[no-any-return]

@@ -1,6 +1,7 @@
 """The attention core."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -8,15 +9,15 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from narrowcast.torch._host import dtype_name, resolve_device
-from narrowcast.torch.attention import _inputs, _kernels
+from narrowcast.torch.attention import _consent, _context, _inputs, _kernels
+from narrowcast.torch.attention._parallel import Parallel
 from narrowcast.torch.attention._sequences import Packing
 from narrowcast.torch.attention.inference import LAYOUTS, InferenceParams
 from narrowcast.torch.module import _arguments
-from narrowcast.torch.module.base import Leaf
 from narrowcast_core.attention import call as checks
 from narrowcast_core.attention.call import Call, MaskType
 from narrowcast_core.attention.operands import Operands
-from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.checks import UnsupportedError, check_choice, check_flag
 from narrowcast_core.layers.transformer import check_heads
 
 __all__ = ["DotProductAttention"]
@@ -24,7 +25,7 @@ __all__ = ["DotProductAttention"]
 _NAME = "DotProductAttention"
 
 
-class DotProductAttention(Leaf):
+class DotProductAttention(Parallel):
     """`softmax(scale * query @ key.T + bias) @ value`, over the keys that each query may see.
 
     Args:
@@ -37,6 +38,11 @@ class DotProductAttention(Leaf):
         attention_type: with "cross", a single padding mask is for the keys alone.
         layer_number: which of a KV cache's layers is this one's.
         return_max_logit: also return each head's largest visible logit, without a gradient.
+        tp_size, tp_group: the heads are shared among that many ranks. The operands, a bias,
+            `alibi_slopes` and `softmax_offset` then have this rank's heads only.
+        get_rng_state_tracker: gives the tracker whose `fork()` seeds dropout, unless
+            `sequence_parallel`. With or without one, each rank drops other weights.
+        cp_group, cp_global_ranks, cp_stream, cp_comm_type: see `set_context_parallel_group`.
     """
 
     def __init__(
@@ -55,6 +61,10 @@ class DotProductAttention(Leaf):
         attention_type: str = "self",
         layer_number: int | None = None,
         return_max_logit: bool = False,
+        sequence_parallel: bool = False,
+        tp_size: int = 1,
+        tp_group: Any = None,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
         cp_group: Any = None,
         cp_global_ranks: Any = None,
         cp_stream: Any = None,
@@ -77,6 +87,17 @@ class DotProductAttention(Leaf):
         key_size, value_size = (_arguments.check_size("kv_channels", size) for size in sizes)
         heads = check_heads(num_attention_heads, num_gqa_groups, key_size)
         self.num_attention_heads, self.num_gqa_groups = heads.queries, heads.groups
+        self._split_heads(heads, tp_size, tp_group)
+        check_flag("sequence_parallel", sequence_parallel)
+        if not (get_rng_state_tracker is None or callable(get_rng_state_tracker)):
+            raise TypeError(
+                "get_rng_state_tracker must be a function that returns the tracker; "
+                f"got {type(get_rng_state_tracker).__name__}"
+            )
+        self.sequence_parallel, self.get_rng_state_tracker = (
+            sequence_parallel,
+            get_rng_state_tracker,
+        )
         self.hidden_size_per_attention_head_k = key_size
         self.hidden_size_per_attention_head_v = value_size
         self.attention_dropout = checks.check_dropout("attention_dropout", attention_dropout)
@@ -89,25 +110,13 @@ class DotProductAttention(Leaf):
         self.softmax_offset: torch.nn.Parameter | None = None
         if softmax_type == "learnable":
             dtype, where = _arguments.resolve_dtype(params_dtype), resolve_device(device)
-            zeros = torch.zeros(heads.queries, dtype=dtype, device=where)
+            zeros = torch.zeros(heads.queries // self.tp_size, dtype=dtype, device=where)
             self.softmax_offset = torch.nn.Parameter(zeros)
 
     def reset_parameters(self) -> None:
         self._leave_meta()
         if self.softmax_offset is not None:
             torch.nn.init.zeros_(self.softmax_offset)
-
-    def set_context_parallel_group(
-        self, cp_group: Any, cp_global_ranks: Any, cp_stream: Any, cp_comm_type: str = "p2p"
-    ) -> None:
-        """There is no context parallelism, so this takes only None."""
-        check_defaults(
-            _NAME,
-            cp_group=(cp_group, None),
-            cp_global_ranks=(cp_global_ranks, None),
-            cp_stream=(cp_stream, None),
-            cp_comm_type=(cp_comm_type, "p2p"),
-        )
 
     def extra_repr(self) -> str:
         return (
@@ -149,6 +158,9 @@ class DotProductAttention(Leaf):
             alibi_slopes: constants, `[h]` or `[sequences, h]`.
             checkpoint_core_attention: keep only the operands, and compute again in backward.
             inference_params: a KV cache. Its step gives the lengths, in place of any padding mask.
+
+        Under context parallelism the operands, the output and the queries' axis of a bias or an
+        arbitrary mask have this rank's tokens. All else describes the whole sequences.
         """
         _inputs.check_keywords(compatibility)
         layout = self.qkv_format if qkv_format is None else qkv_format
@@ -167,11 +179,24 @@ class DotProductAttention(Leaf):
         cache, step = inference_params, None
         if (layout != "thd" or cache) and any(p.padded_bounds is not None for p in packing):
             raise ValueError("cu_seqlens_*_padded are only for qkv_format='thd', with no KV cache")
+        cp, whole, after = self._cp, (q, k), None
+        if cp is not None and cache is not None:
+            if cp.size > 1:
+                raise UnsupportedError(
+                    "a KV cache does not work under context parallelism; to decode, first call "
+                    "set_context_parallel_group(None)"
+                )
+            cp = None
+        if cp is not None:
+            arrays = q, k, v, attention_mask if kind.padding or kind.arbitrary else None, bias
+            after = self._agree(cp, call, layout, mask_type, bias_type, arrays, packing)
+            whole = _context.as_whole(cp, q), _context.as_whole(cp, k)
+            _context.check_sizes(cp, call, *whole)
         if cache is None:
             call, sides = _inputs.sequences(
-                call, layout, mask_type, self.attention_type, q, k, attention_mask, packing
+                call, layout, mask_type, self.attention_type, *whole, attention_mask, packing
             )
-            shape: tuple[int, ...] = q.shape[0], call.heads, q.shape[1], k.shape[1]
+            shape: tuple[int, ...] = q.shape[0], call.heads, q.shape[1], whole[1].shape[1]
         else:
             step = cache._begin(self.layer_number, layout, q, k, v)
             call, sides = call._replace(sequences="cached", bottom_right=True), step.sides
@@ -182,31 +207,65 @@ class DotProductAttention(Leaf):
             v,
             hidden=_inputs.hidden(attention_mask, shape, q.device) if kind.arbitrary else None,
             bias=None if bias is None else _inputs.bias(bias, shape),
-            slopes=_inputs.slopes(bias_type, alibi_slopes, q, sides),
+            slopes=_inputs.slopes(bias_type, alibi_slopes, q, sides, self._share),
             sinks=self._sinks(q),
         )
         if any(n == 0 for n in shape):
             call = call._replace(empty=True)
         call = call._replace(bias=bias_type)
-        kernel = _kernels.choose(call, q.device)
         if cache is not None and step is not None:
+            kernel = _kernels.choose(call, q.device)
             out, largest = cache._attend(self.layer_number, step, layout, kernel, call, x)
-        elif checkpoint_core_attention and torch.is_grad_enabled():
-            out, largest = checkpoint(_kernels.run, kernel, call, x, sides, use_reentrant=False)
         else:
-            out, largest = _kernels.run(kernel, call, x, sides)
+            attend: Callable[..., Any] = _context.attend_here
+            if cp is not None:
+                call = _context.checked(cp, call, sides, *whole)
+                attend = functools.partial(_context.attend, cp, after)
+            seed = self._seed(q.device) if call.dropout else None
+            if checkpoint_core_attention and torch.is_grad_enabled():
+                attend = functools.partial(checkpoint, attend, use_reentrant=False)
+            out, largest = attend(call, x, sides, seed)
         out = out.transpose(0, 1) if layout == "sbhd" else out[0] if layout == "thd" else out
         return (out.flatten(-2), largest) if self.return_max_logit else out.flatten(-2)
+
+    def _agree(
+        self,
+        cp: _context.Context,
+        call: Call,
+        layout: str,
+        mask_type: str,
+        bias_type: str,
+        arrays: tuple[Any, ...],
+        packing: tuple[Packing, Packing],
+    ) -> Tensor | None:
+        learned = [x is not None and x.requires_grad for x in (*arrays[:3], arrays[4])]
+        settings = {
+            "cp_comm_type": cp.kind,
+            "qkv_format": layout,
+            "dtype": call.dtype,
+            "attn_mask_type": mask_type,
+            "window_size": f"({call.left}, {call.right})",
+            "core_attention_bias_type": bias_type,
+            "softmax_type": self.softmax_type,
+            "return_max_logit": call.max_logit,
+            "need for gradients": torch.is_grad_enabled() and any(learned),
+        }
+        return _consent.check(
+            self._met, cp.groups, settings, [*arrays, *packing[0][:2], *packing[1][:2]]
+        )
 
     def _operands(self, layout: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """Checked, cast as `torch.autocast` says, and viewed as `[b, s, heads, size]`."""
         check_choice("qkv_format", layout, LAYOUTS)
         checks.check_shapes(layout, q.shape, k.shape, v.shape)
-        h, g = self.num_attention_heads, self.num_gqa_groups
+        size = self._share.size
+        h, g = self.num_attention_heads // size, self.num_gqa_groups // size
         d, e = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         if q.shape[-2:] != (h, d) or v.shape[-2:] != (g, e):
+            shared = f" over tp_size={size}" if size > 1 else ""
             raise ValueError(
-                f"with num_attention_heads={h}, num_gqa_groups={g} and kv_channels={(d, e)}, the "
+                f"with num_attention_heads={h * size}, num_gqa_groups={g * size}{shared} and "
+                f"kv_channels={(d, e)}, the "
                 f"query must end in {[h, d]} and the value in {[g, e]}; "
                 f"got {list(q.shape)} and {list(v.shape)}"
             )
@@ -232,8 +291,8 @@ class DotProductAttention(Leaf):
             bottom_right = self.bottom_right_diagonal
         return Call(
             dtype_name(q.dtype),
-            self.num_attention_heads,
-            self.num_gqa_groups,
+            self.num_attention_heads // self._share.size,
+            self.num_gqa_groups // self._share.size,
             self.hidden_size_per_attention_head_k,
             self.hidden_size_per_attention_head_v,
             self.softmax_scale,
@@ -251,4 +310,4 @@ class DotProductAttention(Leaf):
             return self.softmax_offset.float()
         if self.softmax_type == "vanilla":
             return None
-        return q.new_zeros(self.num_attention_heads, dtype=torch.float32)
+        return q.new_zeros(q.shape[2], dtype=torch.float32)
