@@ -90,8 +90,12 @@ def store(
     multiplier: Array = None,
     key: Array = None,
     split: int = -1,
+    amaxes: Arrays = (None, None),
 ) -> Quantized:
-    """Without a `multiplier`, a delayed scale is fitted to `x`. Without a `key`, none is random."""
+    """Without a `multiplier`, a delayed scale is fitted to `x`. Without a `key`, none is random.
+
+    `amaxes` are the `Amax` of each copy, if `x` is a shard of the matrix that they were taken from.
+    """
     spec = host.spec(x)
     check_float("x", spec.dtype)
     given = multiplier is not None and all(cast.delayed for cast in layout.casts())
@@ -99,7 +103,8 @@ def store(
     rows, cols = casts[::-1] if layout.transposed else casts
     note = _scalar(host, "multiplier", multiplier, "float32", x) if given else None
     matrix, op = x.reshape(as_matrix(spec.shape, split)), Quantize(rows, cols, resumed=given)
-    out = host.run(op, matrix, None, key, rows and note, cols and note)
+    notes = (rows and note, cols and note) if given else amaxes[:: -1 if layout.transposed else 1]
+    out = host.run(op, matrix, None, key, *notes)
     stored = (*out[3:6], *out[:3]) if layout.transposed else out[:6]
     return Quantized(layout, spec, host, stored, split)
 

@@ -264,7 +264,7 @@ def test_master_weights_are_quantized_in_place_and_codes_can_be_moved():
     [
         (lambda: te.MXFP8Quantizer(te.DType.kFloat4E2M1), "fp8_dtype must be"),
         (lambda: te.NVFP4Quantizer(with_rht=True), "with_post_rht_amax"),
-        (lambda: te.NVFP4Quantizer(with_amax_reduction=True), "does not support"),
+        (lambda: te.NVFP4Quantizer(amax_reduction_group=2), "process group"),
         (lambda: te.MXFP8Quantizer(E4M3)(torch.ones(2, dtype=torch.int32)), "dtype int32"),
         (lambda: te.MXFP8Quantizer(E4M3, rowwise=False, columnwise=False)(randn(2)), "rowwise"),
         (lambda: te.QuantizedTensor(randn(2)), "narrowcast.quantize"),

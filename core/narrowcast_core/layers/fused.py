@@ -44,7 +44,7 @@ class Form(NamedTuple):
         activation: with one, there is a second product.
         residual: adds the input, which has the layer's dtype, to the output.
         stacked: the first weight comes in parts, each some of its rows. Its gradient comes whole.
-        input_major, keep_input: as for `Linear`.
+        input_major, keep_input, keep_weight: as for `Linear`. An MLP always keeps its weights.
         held: for each of `HOLDABLE`, how it arrives if that is as codes. A held input has no norm
             and no residual, and a held weight no parts.
         split: how devices share the layer. The operands are then this device's shards.
@@ -58,6 +58,7 @@ class Form(NamedTuple):
     keep_input: bool = False
     held: tuple[Held | None, ...] = None, None, None
     split: Split | None = None
+    keep_weight: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +112,7 @@ class Fused(Value):
             wanted[BIAS],
             form.input_major,
             form.keep_input,
-            keep_weight=bool(activation),
+            keep_weight=bool(activation) or form.keep_weight,
             prologues=prologues,
             held=(form.held[0], form.held[1]),
         )

@@ -7,6 +7,7 @@ require("torch", "torch")
 from narrowcast.torch import (
     attention,
     checkpoints,
+    distributed,
     export,
     fp8,
     module,
@@ -91,6 +92,7 @@ __all__ = [
     "autocast",
     "checkpoints",
     "convert",
+    "distributed",
     "export",
     "fp8",
     "fp8_autocast",

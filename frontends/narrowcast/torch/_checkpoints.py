@@ -64,6 +64,13 @@ def hooked() -> list[Any]:
     return [captured for captured in _hook_captures() if isinstance(captured, _CheckpointFrame)]
 
 
+def packs_saved() -> bool:
+    """Whether what autograd saves goes to a hook that is not a checkpoint's."""
+    hooks = _top_hooks(True)
+    home = hooks and getattr(inspect.unwrap(hooks[0]), "__module__", "")
+    return bool(hooks) and home != _CheckpointFrame.__module__
+
+
 def functions() -> Iterator[Any]:
     """The `ctx` of each autograd Function whose forward is running, innermost first."""
     frame: FrameType | None = sys._getframe() if _in_function() else None

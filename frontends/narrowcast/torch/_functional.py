@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context, _linear, _norm
+from narrowcast.torch import _context, _linear, _norm, _stand_ins
 from narrowcast.torch._autocast import active_key, layer_key, state_width
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
@@ -88,6 +88,7 @@ def dense(
     split: Split | None = None,
 ) -> Tensor:
     """`norm(x) @ w.T + bias`, where the parts of the weight, and of the bias, stack by rows."""
+    weights = _stand_ins.stacked(weights) if len(weights) > 1 else weights
     if len(weights) > 1 and any(isinstance(w, QuantizedTensor) for w in weights):
         # Each part has scales of its own.
         x = x if norm is None else normalize(x, norm)
@@ -118,6 +119,7 @@ def mlp(
 ) -> Tensor:
     """`dense`, the activation, and a second product. With `residual`, plus `x`."""
     x = plain(x) if residual else x
+    weights1 = _stand_ins.stacked(weights1) if len(weights1) > 1 else weights1
     operands = _operands(x, weights1, biases1, weight2, bias2, norm)
     fused = residual and output_dtype(x) == x.dtype  # Else the sum is promoted, as PyTorch does.
     links = _settings(norm), (activation, activation_params), fused, False
@@ -178,7 +180,9 @@ def _run(
     if stored:
         cache, cached = False, None
     keys = _keys(owner, key) if key else ()
-    links = *links, None if split is None else (*split.group, *split[1:])
+    # FSDP frees a weight until backward, so no codes of its size may be held in its place.
+    parallel = None if split is None else (*split.group, *split[1:])
+    links = *links, parallel, owner._is_fsdp_managed_module
     y, codes = _linear.layer(
         keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held
     )

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _checkpoints, _context
+from narrowcast.torch import _checkpoints, _context, _gathered
 from narrowcast.torch._delayed import Backward
 from narrowcast.torch._host import HOST, TorchHost, read_signature, signature, write_back
 from narrowcast.torch._launch import launch
@@ -83,7 +83,8 @@ def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
     return state
 
 
-def _execute(op: Op, arrays: Arrays) -> Arrays:
+def execute(op: Op, arrays: Arrays) -> Arrays:
+    _gathered.supply(arrays)
     if type(op) is Quantize and arrays[1] is not None:
         state = arrays[1]
         results = HOST.run(op, arrays[0], _state_to_use([op], state), *arrays[2:])
@@ -110,7 +111,7 @@ def _run(name: str, arrays: list[Any], stateful: bool = False) -> list[Tensor]:
     _context.remember()
     op, results, seen = _OPS[name], [], set()
     updates = op.updates(_specs(tuple(arrays))) if stateful else ()
-    for i, x in enumerate(_execute(op, tuple(arrays))):
+    for i, x in enumerate(execute(op, tuple(arrays))):
         if x is not None and i not in updates:
             # The compiler takes each result to own its memory. A note may be an amax as given.
             memory = x.untyped_storage().data_ptr()
@@ -164,7 +165,7 @@ accumulate = _define(
 class LayerHost(TorchHost):
     def run(self, op: Op, *arrays: Any) -> Arrays:
         if is_eager(arrays[0]):
-            return _execute(op, arrays)
+            return execute(op, arrays)
         _OPS.setdefault(op.name, op)
         specs = _specs(arrays)
         updates = op.updates(specs)
@@ -205,6 +206,6 @@ def run_pass(
         arrays[1] = _state_to_use(delayed, state)
     for operand, dtype in recording.conversions:
         arrays.append(HOST.astype(arrays[operand], dtype))
-    results = launch(recording.executable, arrays)
+    results = (_gathered.launch if _gathered.SOURCES else launch)(recording.executable, arrays)
     write_back(arrays[1], results[-1])
     return results[:-1]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context
+from narrowcast.torch import _context, _stand_ins
 from narrowcast.torch._host import describe, device_capabilities, dtype_name, random_key, write_back
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
@@ -42,8 +42,8 @@ _serial = itertools.count()
 
 Links: TypeAlias = tuple[Any, ...]
 """The core's `Form`, in the plain values that a compiled graph can hold: the arguments of
-`Norm.of`, an activation's name and the items of its parameters, `residual`, `keep_input`, and the
-fields of a `Split`, with its group's name and size first."""
+`Norm.of`, an activation's name and the items of its parameters, `residual`, `keep_input`, the
+fields of a `Split`, with its group's name and size first, and `keep_weight`."""
 
 
 class _Config(NamedTuple):
@@ -65,13 +65,14 @@ def _configure(
     plans = [dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys]
     plan, second_plan, *_ = *plans, None, None
     check_float("the input", dtype_name(dtype))
-    norm, activation, residual, keep_input, split = links
+    norm, activation, residual, keep_input, split, keep_weight = links
     form = Form(
         norm and Norm.of(*norm),
         activation and activations.from_name(activation[0], dict(activation[1])),
         residual,
         stacked=len(gradients) > MORE,
         keep_input=keep_input,
+        keep_weight=keep_weight,
         held=held,
         split=split and Split(Group(*split[:2]), *split[2:]),
     )
@@ -224,10 +225,13 @@ class _Layer(torch.autograd.Function):
         return *gradients, ticket if ctx.needs_input_grad[-3] else None, None, None
 
 
-def _hold(operands: Arrays) -> tuple[Arrays, tuple[Held | None, ...], Arrays]:
+def _hold(
+    operands: Arrays, settings: tuple[str, ...]
+) -> tuple[Arrays, tuple[Held | None, ...], Arrays]:
     """The operands, how the quantized ones are held, and their arrays.
 
-    A view with no codes that a product could read is dequantized.
+    A view with no codes that a product could read is dequantized. So are codes that stand in for a
+    weight, and are not those that the recipe would make of it.
     """
     given, held = list(operands), []
     codes: list[Array] = []
@@ -236,6 +240,8 @@ def _hold(operands: Arrays) -> tuple[Arrays, tuple[Held | None, ...], Arrays]:
         if isinstance(given[i], QuantizedTensor):
             q = given[i]._resolve()
             found = q and Held.of(q)
+            if given[i]._stands_in and not _stand_ins.serves(given[i], settings, i == W2):
+                found = None
             if found:
                 codes += found[1]
             else:
@@ -271,7 +277,9 @@ def layer(
     is a `QuantizedTensor`. Dynamo leaves this call whole, and AOTAutograd traces through it, down
     to our custom ops.
     """
-    operands, held, codes = _hold(operands) if quantized else (operands, (None, None, None), ())
+    operands, held, codes = (
+        _hold(operands, settings) if quantized else (operands, (None, None, None), ())
+    )
     (x, *parameters), wanted = operands, torch.is_grad_enabled()
     gradients = [
         t.dtype if wanted and t is not None and t.requires_grad else None for t in operands

@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 
 from narrowcast.torch._saving import files, preflight, resume, scales, weights
 from narrowcast.torch.module._scaled import Scaled
-from narrowcast.torch.tensor._tensor import QuantizedTensor
-from narrowcast_core.checks import check_flag
+from narrowcast.torch.tensor._tensor import QuantizedTensor, local
+from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.stored_format import VERSION, CheckpointError
 
 __all__ = ["VERSION", "CheckpointError", "dequantize_state_dict", "load", "read", "save"]
@@ -27,6 +27,12 @@ _OPTIMIZER_KEYS = "optimizer", "optimizer_state_dict"
 def _check_arguments(model: object, optimizer: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    if name := next((name for name, x in model.named_parameters() if local(x) is not x), None):
+        raise UnsupportedError(
+            f"{name} is sharded, and one file holds a whole model. Use "
+            "torch.distributed.checkpoint, or give checkpoints.read(path) to its "
+            "set_model_state_dict with full_state_dict=True"
+        )
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an Optimizer or None; got {type(optimizer).__name__}")
 

@@ -11,11 +11,21 @@ from torch.nn.utils import parametrize
 
 from narrowcast.torch import _functional
 from narrowcast.torch._autocast import active_key
+from narrowcast.torch._callers import DCP, caller
 from narrowcast.torch._convert.binding import Binding, call_bound
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.module._weights import QuantizedWeights
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.numerics.delayed import FITTED
+
+
+class _IfSaved:
+    """`set_state_dict` demands an `_extra_state` of any module whose class has this method."""
+
+    def __get__(self, module: Module | None, kind: type) -> Any:
+        call = caller(DCP, "recurse")
+        owner = Module if call and not call["module"]._saves_scales() else Scaled
+        return owner.get_extra_state.__get__(module, kind)
 
 
 class Converted(Scaled):
@@ -24,6 +34,7 @@ class Converted(Scaled):
     products: ClassVar[int] = 1
     _stock: ClassVar[type[Module]]
     _narrowcast_binding: Binding
+    get_extra_state = _IfSaved()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`type(layer)(...)` gives a stock layer."""
@@ -33,11 +44,16 @@ class Converted(Scaled):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        """The scales are saved if the bound recipe has them, or an `autocast` has moved them."""
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        state = self._scaling
-        if not self._narrowcast_binding.width and (state.is_meta or not state[:, FITTED].any()):
+        if not self._saves_scales():
             del destination[f"{prefix}_extra_state"]
+
+    def _saves_scales(self) -> bool:
+        """If the bound recipe has them, or an `autocast` has moved them."""
+        state = self._scaling
+        return bool(
+            self._narrowcast_binding.width or (not state.is_meta and state[:, FITTED].any())
+        )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Pickle cannot find the class by its name."""

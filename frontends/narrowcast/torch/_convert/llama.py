@@ -11,7 +11,7 @@ from narrowcast.torch import _context, _functional
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch._convert.binding import call_bound, is_observed
 from narrowcast.torch._convert.layers import Converted, ConvertedLinear, stock_class
-from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, local
 
 _FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2", "Qwen3"
 _GATED = {
@@ -63,7 +63,8 @@ def obstacle(decoder: Any, key: str | None = None) -> str | None:
     for name in _PROJECTIONS:
         if not isinstance(getattr(mlp, name), ConvertedLinear):
             return f"{name} is wrapped or not converted"
-    if any(isinstance(part.weight, QuantizedTensor) for part in (mlp.gate_proj, mlp.up_proj)):
+    weights = local(mlp.gate_proj.weight), local(mlp.up_proj.weight)
+    if any(isinstance(weight, QuantizedTensor) and not weight._stands_in for weight in weights):
         return "gate_proj and up_proj are stored quantized, each with its own scales"
     if (mlp.gate_proj.bias is None) != (mlp.up_proj.bias is None):
         return "only one of gate_proj and up_proj has a bias"

@@ -11,7 +11,8 @@ from narrowcast.torch._convert.layers import ConvertedConv1D
 from narrowcast.torch._convert.selection import Names, is_native, mixin_for
 from narrowcast.torch._model_init import Storing
 from narrowcast.torch.module._weights import become
-from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, local
+from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.layout import Layout
 
 
@@ -44,6 +45,11 @@ def choose(
             weight = layer._parameters.get(key)
             if weight is None:
                 kept[names[layer][0]] = "its weight is computed from other parameters"
+            elif local(weight) is not weight:
+                raise UnsupportedError(
+                    f"the weight of {names[layer][0] or 'the model'} is sharded already; "
+                    "convert with quantize_weights=True first, on the meta device if need be"
+                )
             elif others := [names[m][0] for m, _ in holders[id(weight)] if m not in chosen]:
                 kept[names[layer][0]] = f"its weight is also that of {others[0] or 'the model'}"
             else:

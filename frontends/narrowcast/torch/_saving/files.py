@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from narrowcast._extras import require
-from narrowcast.torch._saving import inert, te_weights, weights
+from narrowcast.torch._saving import inert, scales, te_weights, weights
 from narrowcast.torch._saving.live import Entry
 from narrowcast.torch.export._source import read_weight_map
 from narrowcast.torch.tensor._tensor import QuantizedTensor
@@ -37,7 +37,7 @@ class _Packer:
 
     def _add(self, name: str, x: Tensor) -> str:
         """Tied tensors are stored once. safetensors takes no others that share memory."""
-        ordinary = type(x) in (Tensor, torch.nn.Parameter) or isinstance(x, Entry)
+        ordinary = type(x) in (Tensor, torch.nn.Parameter, scales.Entry) or isinstance(x, Entry)
         if not ordinary or x.is_meta or x.is_sparse:
             raise UnsupportedError(
                 f"{name} is a {type(x).__name__} ({x.layout}, on {x.device}), and only dense "

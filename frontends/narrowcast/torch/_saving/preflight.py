@@ -4,19 +4,19 @@
 the first of our modules that it reaches finds the call on the stack, and checks everything.
 """
 
-import sys
+import itertools
 from collections.abc import Iterator, Mapping
-from types import FrameType
 from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from narrowcast.torch._saving import scales
+from narrowcast.torch._callers import running
+from narrowcast.torch._saving import scales, weights
 from narrowcast_core.stored_format import CheckpointError
 
-_LOAD = Module.load_state_dict.__code__
+_WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
 _SHOWN = 20
 
 
@@ -94,14 +94,30 @@ def check(root: Module, state_dict: Mapping[str, Any], strict: bool) -> None:
     compare(root, own, given, strict and not forgiving)
 
 
+def _running_load() -> dict[str, Any] | None:
+    return running(Module.__module__, "load_state_dict")
+
+
+def fetch_strays(state_dict: dict[str, Any], key: str) -> None:
+    """`set_state_dict` adds the names of wrappers to a weight's key, but not to those beside it."""
+    parts = [part for part in key.split(".") if part not in _WRAPPERS]
+    bare = {".".join(parts), ".".join(parts).removeprefix("module.")} - {key}
+    if not bare or key not in state_dict or not (call := _running_load()):
+        return
+    for start, end in itertools.product(bare, (*weights.SUFFIXES[1:], weights.HEADER)):
+        if start + end in call["state_dict"] and key + end not in state_dict:
+            state_dict.pop(start + end, None)
+            state_dict[key + end] = call["state_dict"][start + end]
+            unexpected = call["unexpected_keys"]
+            unexpected[:] = [
+                x for x in unexpected if x.replace(f"{_WRAPPERS[1]}.", "") != start + end
+            ]
+
+
 def check_running_load(state_dict: Any, prefix: str, *rest: Any) -> None:
     """Once for each call of `load_state_dict`. It also serves as a pre-hook."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not _LOAD:
-        frame = frame.f_back
-    if frame is None:
+    if (call := _running_load()) is None:
         return
-    call = frame.f_locals
     root, whole = call["self"], call["state_dict"]  # That is the call's own copy.
     if not hasattr(whole, "_narrowcast_checked") and (prefix or not may_rewrite(root)):
         whole._narrowcast_checked = True

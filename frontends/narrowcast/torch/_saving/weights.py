@@ -1,5 +1,6 @@
 """A quantized weight as plain tensors: its codes under its own key, and the rest beside them."""
 
+import importlib
 from collections.abc import Mapping, MutableMapping
 from typing import Any
 
@@ -10,14 +11,14 @@ from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import LAYER_HOST
 from narrowcast.torch._saving.live import WAY_OUT, Codes, Entry, stranger
 from narrowcast.torch.tensor._storage import Initial
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, local
 from narrowcast_core.formats import FLOAT_MAX
 from narrowcast_core.host import Spec
 from narrowcast_core.quantized import Quantized, as_matrix
 from narrowcast_core.stored_format import ARRAYS, CheckpointError, Header
 
 HEADER = ".header"
-_SUFFIXES = "", *(f".{name}" for name in ARRAYS[1:])
+SUFFIXES = "", *(f".{name}" for name in ARRAYS[1:])
 _INCOMPLETE = (
     "A quantized weight needs all of its keys: rename or filter them together, and give a "
     "sharded checkpoint's index to narrowcast.torch.checkpoints.load"
@@ -40,31 +41,38 @@ def from_bytes(data: bytes) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def _as_saved(name: str, spec: Spec) -> Spec:
+def as_saved(name: str, spec: Spec) -> Spec:
     """Codes get a third axis, so that no stock layer can take them for its weight."""
     if not name.endswith("codes"):
         return spec
     return Spec((spec.shape[0], spec.shape[1] // 16, 16), "uint8")
 
 
-def _view(x: Tensor, spec: Spec) -> Tensor:
+def view(x: Tensor, spec: Spec) -> Tensor:
     return x.detach().contiguous().view(getattr(torch, spec.dtype)).view(spec.shape)
 
 
-def entries(key: str, weight: QuantizedTensor) -> dict[str, Tensor]:
+def _sharded() -> Any:
+    """It imports DTensor, which is slow."""
+    return importlib.import_module("narrowcast.torch._saving.sharded")
+
+
+def entries(key: str, weight: Any) -> dict[str, Tensor]:
     """They alias `weight`. The header is new each time, since a loader may fill it in."""
-    weight = weight.detach()  # type: ignore[assignment]
+    if local(weight) is not weight:
+        return _sharded().entries(key, weight)  # type: ignore[no-any-return]
+    weight = weight.detach()
     if (q := weight._resolve()) is None:
         return {key: weight.dequantize()}
     header = Header.of(q)
-    arrays = zip(ARRAYS, _SUFFIXES, q._stored, header.stored(), strict=True)
-    kin = {end: _view(x, _as_saved(name, spec)) for name, end, x, spec in arrays if spec}
+    arrays = zip(ARRAYS, SUFFIXES, q._stored, header.stored(), strict=True)
+    kin = {end: view(x, as_saved(name, spec)) for name, end, x, spec in arrays if spec}
     found: dict[str, Tensor] = {key + end: Entry.of(x, kin) for end, x in kin.items()}
     found[key] = Codes.of(kin[""], kin).standing_for(lambda: weight)
     return found | {key + HEADER: from_bytes(header.encode()).clone()}
 
 
-def _header(key: str, value: object) -> Header:
+def read_header(key: str, value: object) -> Header:
     if not isinstance(value, Tensor) or value.dtype is not torch.uint8 or value.is_meta:
         raise CheckpointError(f"{key} must be a uint8 tensor with data; got {describe(value)}")
     return Header.decode(as_bytes(value), key)
@@ -88,18 +96,23 @@ def _joined(key: str, found: Mapping[str, Any]) -> Tensor:
     """`found` is by suffix."""
     if HEADER not in found:
         raise CheckpointError(f"{key} holds codes, but {key}{HEADER} is missing. {_INCOMPLETE}")
-    header = _header(key + HEADER, found[HEADER])
+    if any(local(x) is not x for x in found.values()):
+        raise CheckpointError(
+            f"{key} is a shard. For the whole weight, use get_model_state_dict with "
+            "StateDictOptions(full_state_dict=True), of torch.distributed.checkpoint.state_dict"
+        )
+    header = read_header(key + HEADER, found[HEADER])
     specs = header.stored()
-    for name, end, spec in zip(ARRAYS, _SUFFIXES, specs, strict=True):
-        _array(key + end, found.get(end), spec and _as_saved(name, spec))
-    ends = dict(zip(_SUFFIXES, specs, strict=True))
+    for name, end, spec in zip(ARRAYS, SUFFIXES, specs, strict=True):
+        _array(key + end, found.get(end), spec and as_saved(name, spec))
+    ends = dict(zip(SUFFIXES, specs, strict=True))
     if (odd := stranger({end: found[end] for end in ends if ends[end]})) is not None:
         raise CheckpointError(
             f"{key}{odd} was replaced without the weight's other keys, and codes are wrong under "
             f"other scales. Replace {key} and all of {key}.* together. {WAY_OUT}"
         )
     stored = tuple(
-        spec and _view(found[end].as_subclass(Tensor).to(found[""].device), spec)
+        spec and view(found[end].as_subclass(Tensor).to(found[""].device), spec)
         for end, spec in ends.items()
     )
     q = Quantized(header.layout, header.spec, LAYER_HOST, stored, header.split)
@@ -113,11 +126,19 @@ def join(state_dict: MutableMapping[str, Any], key: str) -> None:
 
     If `key` was removed, the others go with it, and the weight is missing as a plain one would be.
     """
-    ends = *_SUFFIXES[1:], HEADER
+    ends = *SUFFIXES[1:], HEADER
     found = {end: state_dict.pop(key + end) for end in ends if key + end in state_dict}
     value = state_dict.get(key)
     if isinstance(value, Tensor) and value.dtype is torch.uint8:
         state_dict[key] = _joined(key, found | {"": value})
+
+
+def join_for(state_dict: MutableMapping[str, Any], key: str, own: Tensor) -> None:
+    """`join`, to be loaded into `own`."""
+    if local(own) is own:
+        join(state_dict, key)
+    else:
+        _sharded().join(state_dict, key, own)
 
 
 def all_joined(state_dict: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,7 +146,7 @@ def all_joined(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     joined = dict(state_dict)
     for name in state_dict:
         key, _, end = name.rpartition(".")
-        ours = f".{end}" in (*_SUFFIXES, HEADER) and name in joined
+        ours = f".{end}" in (*SUFFIXES, HEADER) and name in joined
         if ours and (key in state_dict or (end == "header" and _is_header(state_dict[name]))):
             join(joined, key)
     return joined
@@ -138,6 +159,8 @@ def _is_header(value: object) -> bool:
 
 def to_assign(own: Tensor, given: Tensor) -> Tensor:
     """`given` keeps its device and dtype, but how the weight is held is the model's choice."""
+    if local(own) is not own:
+        return _sharded().to_assign(own, given)  # type: ignore[no-any-return]
     if not isinstance(own, QuantizedTensor):
         return given.detach().dequantize() if isinstance(given, QuantizedTensor) else given
     if isinstance(given, QuantizedTensor) and given._layout == own._layout and not given._window:

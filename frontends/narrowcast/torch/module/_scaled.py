@@ -9,7 +9,7 @@ from torch import Tensor
 from narrowcast.torch import _amaxes
 from narrowcast.torch._delayed import fresh_state
 from narrowcast.torch._saving import preflight, scales, weights
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, is_quantized, local
 from narrowcast_core.numerics.delayed import PAST, TENSORS
 
 
@@ -32,6 +32,7 @@ class Scaled(torch.nn.Module):
     """
 
     _scaling: Tensor
+    _is_fsdp_managed_module = False
     _awaited: frozenset[str] = frozenset()
     """The weights that the loaded scales came without."""
 
@@ -89,15 +90,18 @@ class Scaled(torch.nn.Module):
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            destination[prefix + scales.KEY] = scales.Entry.of(self._scaling)
         for name, weight in self._parameters.items():
-            if isinstance(weight, QuantizedTensor) and not keep_vars:
+            if is_quantized(weight) and not keep_vars:
                 destination.update(weights.entries(prefix + name, weight))
 
     def _read_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
         """Checks its own entries, and joins those of each quantized weight into one tensor."""
         for name, own in self._parameters.items():
             if own is not None and own.is_floating_point():
-                weights.join(state_dict, prefix + name)
+                preflight.fetch_strays(state_dict, prefix + name)
+                weights.join_for(state_dict, prefix + name, own)
         if (key := prefix + scales.KEY) in state_dict:
             scales.read(key, state_dict[key], len(self._scaling))
 
@@ -129,12 +133,12 @@ class Scaled(torch.nn.Module):
         finally:
             del hooks[prepare]
         for key, weight in preflight.own_tensors(self, prefix).items():
-            if not isinstance(weight, QuantizedTensor):
+            if not isinstance(held := local(weight), QuantizedTensor):
                 continue
             if key in missing:
                 missing.extend(sorted(weights.entries(key, weight).keys() - arrived - {key}))
-            elif key in given and weight._initial and not isinstance(given[key], QuantizedTensor):
-                weight._keep_initial(given[key].to(weight.dtype))
+            elif key in given and held._initial and not is_quantized(given[key]):
+                held._keep_initial(local(given[key]).to(weight.dtype))
         self._follow_weights(state_dict, prefix, metadata)
         if prefix + scales.KEY in missing:
             missing.remove(prefix + scales.KEY)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from narrowcast.torch._host import device_capabilities, dtype_name
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, is_quantized, local
 from narrowcast_core.host import check_float
 from narrowcast_core.quantized import recast
 
@@ -24,18 +24,27 @@ def become(parameter: Tensor, value: Tensor) -> None:
             setattr(parameter, name, hooks)  # This is what tells autograd of them.
 
 
-def move(weight: QuantizedTensor, fn: Callable[[Tensor], Tensor]) -> None:
-    """What `fn` does to a tensor's device or memory is done to the codes. A dtype is only noted."""
+def _moved(weight: QuantizedTensor, fn: Callable[[Tensor], Tensor]) -> QuantizedTensor:
     like = fn(weight.new_empty(0))
     check_float("a quantized weight", dtype_name(like.dtype))
     casts_codes = fn(weight.new_empty(0, dtype=torch.uint8)).is_floating_point()  # `Module.type`.
     moved = weight._map((lambda array: array.to(like.device)) if casts_codes else fn, like.dtype)
-    grad = weight.grad
     if moved.is_cuda and moved.device != weight.device:
         layout = moved._layout.adapted(device_capabilities(moved.device)._fnuz)
-        moved = moved._wrap(recast(moved._unwrap(), layout))
-    moved._initial, weight.grad = weight._initial, None
-    if moved.is_meta == weight.is_meta:
+        moved._hold(layout, recast(moved._whole(), layout)._stored)
+    moved._initial = weight._initial
+    return moved
+
+
+def move(weight: Any, fn: Callable[[Tensor], Tensor]) -> None:
+    """What `fn` does to a tensor's device or memory is done to the codes. A dtype is only noted."""
+    held: Any = local(weight)
+    moved, grad, weight.grad = _moved(held, fn), weight.grad, None
+    if held is not weight:
+        from narrowcast.torch.distributed._places import like
+
+        become(weight, like(weight, moved))
+    elif moved.is_meta == weight.is_meta:
         weight.data = moved
     else:
         become(weight, moved)
@@ -47,9 +56,7 @@ class QuantizedWeights(torch.nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         own = self._parameters
-        held: dict[str, Any] = {
-            name: weight for name, weight in own.items() if isinstance(weight, QuantizedTensor)
-        }
+        held = {name: weight for name, weight in own.items() if is_quantized(weight)}
         with torch.no_grad():
             for weight in held.values():
                 move(weight, fn)

@@ -15,7 +15,7 @@ from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.module._weights import QuantizedWeights, move
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, is_quantized, local
 
 __all__ = ["TransformerEngineBaseModule"]
 
@@ -24,9 +24,9 @@ _default_init = functools.partial(torch.nn.init.normal_, std=0.023)
 
 def _initialize(weight: Tensor, initializer: Initializer) -> None:
     """A quantized weight is rounded once, from the values that a plain one would get."""
-    if isinstance(weight, QuantizedTensor):
+    if isinstance(held := local(weight), QuantizedTensor):
         initializer(values := torch.empty_like(weight))
-        weight.quantize_(values)._keep_initial(values)
+        held.quantize_(local(values))._keep_initial(local(values))
     else:
         initializer(weight)
 
@@ -38,7 +38,7 @@ class Leaf(torch.nn.Module):
         """Gives the default device's memory to what has none, keeping ties and attributes."""
         for tensor in *self.parameters(recurse=False), *self.buffers(recurse=False):
             if tensor.is_meta:
-                if isinstance(tensor, QuantizedTensor):
+                if is_quantized(tensor):
                     move(tensor, functools.partial(torch.empty_like, device=default_device()))
                     continue
                 real = torch.empty_like(tensor, device=default_device())

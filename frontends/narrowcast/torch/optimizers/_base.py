@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
 from torch.amp.grad_scaler import OptState
+from torch.nn import Parameter
 
+from narrowcast.torch._callers import DCP, running
 from narrowcast.torch._upload import is_capturing
-from narrowcast.torch.optimizers import _loading, _state
+from narrowcast.torch.optimizers import _loading, _sharded, _state
 from narrowcast.torch.optimizers._plan import Form, Member, Plan, fingerprint
 from narrowcast.torch.optimizers._settings import Row, Scaling, own_count, place_count
 from narrowcast.torch.optimizers._state import COUNT, MASTER, Precision, State, stamp
-from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast.torch.tensor._dispatch import RoundedUpdateWarning
+from narrowcast.torch.tensor._tensor import QuantizedTensor, is_quantized, local
 from narrowcast_backends import dispatch
 from narrowcast_core.checks import UnsupportedError, check_defaults
 from narrowcast_core.numerics.adam import Settings
@@ -33,6 +35,12 @@ def check_number(name: str, value: Any, below: float = float("inf")) -> None:
             raise ValueError(f"{name} must have one element; got shape {tuple(value.shape)}")
     elif not hasattr(value, "__float__") or not 0 <= value < below:
         raise ValueError(f"{name} must be a number, at least 0 and under {below}; got {value!r}")
+
+
+def _saved(param: Tensor, name: str, x: Tensor) -> Tensor:
+    if name.endswith(_state.SCALE) and _sharded.is_sharded(param):
+        return _sharded.like(param, _sharded.spread(x, local(param).shape))
+    return _sharded.like(param, local(x).contiguous()) if _sharded.is_sharded(x) else x.contiguous()
 
 
 class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
@@ -100,7 +108,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
 
     def _follow_edits(self, plan: Plan) -> None:
         written = [param for param, state in plan.mastered if self._follow(param, state)]
-        quantized = any(isinstance(param, QuantizedTensor) for param in written)
+        quantized = any(map(is_quantized, written))
         self._edits = self._edits + 1 if quantized else 0
         if self._edits == _EDITS:
             warnings.warn(
@@ -122,6 +130,8 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         if grad is None:
             return None
         if type(grad) is not Tensor or grad.layout is not torch.strided:
+            if _sharded.is_sharded(grad):
+                grad = _sharded.part_for(param, grad)
             if isinstance(grad, QuantizedTensor):
                 grad = grad.dequantize()
             elif not _state.is_plain(grad):
@@ -130,6 +140,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
                     f"{type(self).__name__} takes no sparse gradients, nor a tensor subclass's; "
                     "build the layer with sparse=False, or give it to torch.optim.SparseAdam"
                 )
+        param = local(param) if self.use_decoupled_grad else param
         if self.use_decoupled_grad and (grad.shape, grad.device) != (param.shape, param.device):
             raise ValueError(
                 f"decoupled_grad is {tuple(grad.shape)} on {grad.device}, "
@@ -153,6 +164,8 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
                     continue
                 if state is None:
                     state = self.state[param]
+                if type(param) is not Parameter:
+                    state = _state.local_state(param, state)
                 if form.moments and form.moments[0] not in state:
                     if grad is None:
                         continue
@@ -224,11 +237,15 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         first = next((group["params"][0] for group in self.param_groups if group["params"]), None)
         if capturing := first is not None and is_capturing(first.device):
             self._check_capture()
+        priming = not self.state and running(DCP, "_init_optim_state")
         members, grads, rows = self._muster()
         if not any(row.advances for row in rows):
             return
         guarded = scaling.scale is not None or scaling.found_inf is not None
         plan = self._prepare(members, grads, len(rows), guarded)
+        if priming:  # It wants only the state's shapes. A step would round the weights anew.
+            self._trust_masters()
+            return
         if capturing:
             self._captured += plan, [dict(x) for x in (*self.param_groups, *self.state.values())]
         self._follow_edits(plan)
@@ -269,7 +286,11 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
                     if index in saved["state"]:
                         own = MASTER if _state.is_own_master(param) else None
                         pairs = saved["state"][index].items()
-                        saved["state"][index] = {k: x.contiguous() for k, x in pairs if k != own}
+                        saved["state"][index] = {
+                            k: _saved(param, k, x) for k, x in pairs if k != own
+                        }
+                if running(DCP):
+                    _loading.add_checks(theirs, saved["state"])
 
         self._follow_all()
         with self.register_state_dict_post_hook(tidy, prepend=True):
@@ -292,6 +313,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
                 loaded.update(states)
                 kept = {name: ours[name] for name in self.defaults if name in ours}
                 groups.append(kept | theirs | {COUNT: count})
+                groups[-1].pop(_loading.DTYPES, None)
             return {"state": {}, "param_groups": groups}  # PyTorch would cast it to the weights'.
 
         @torch.no_grad()

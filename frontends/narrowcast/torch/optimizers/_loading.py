@@ -7,11 +7,70 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import HOST
-from narrowcast.torch.optimizers import _state
+from narrowcast.torch.optimizers import _sharded, _state
 from narrowcast.torch.optimizers._settings import own_count
 from narrowcast.torch.optimizers._state import COUNT, MASTER, SCALE, Precision, State
-from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, local
 from narrowcast_core.numerics import narrow
+
+DTYPES = "state_dtypes"
+
+
+def add_checks(group: dict[str, Any], states: Mapping[Any, State]) -> None:
+    """A distributed checkpoint loads only the keys that the loader has, in the loader's dtypes.
+
+    So each parameter gets its count, and the group says how its state was stored.
+    """
+    own = [states[index] for index in group["params"] if states.get(index)]
+    group[DTYPES] = " ".join(sorted({kind for state in own for kind in _kinds(state)}))
+    for state in own:
+        if COUNT in group and state.keys() - {MASTER}:
+            state[COUNT] = own_count(state.get(COUNT, group[COUNT]))
+
+
+def _kinds(state: State) -> set[str]:
+    arrays = (name for name in state if name != COUNT and not name.endswith(SCALE))
+    return {f"{name}:{HOST.dtype_name(state[name].dtype)}" for name in arrays}
+
+
+def _check_dtypes(entry: State, stored: str | None) -> None:
+    if not stored:
+        return
+    saved = stored.split()
+    for kind in _kinds(entry).difference(saved):
+        name = kind.partition(":")[0]
+        kinds = [kind, *(other for other in saved if other.startswith(f"{name}:"))]
+        if not all(each.endswith((":float32", ":bfloat16")) for each in kinds):
+            raise ValueError(
+                f"it was saved as {' or '.join(kinds[1:])}, and its numbers were cast to {kind}; "
+                "load a distributed checkpoint into an optimizer with the dtypes that saved it"
+            )
+
+
+def _parts(entry: State, param: Tensor) -> State:
+    """This rank's parts. A sharded parameter's scales are saved with one for each value."""
+    found = {
+        name: _sharded.part_for(param, x) if isinstance(x, Tensor) else x
+        for name, x in entry.items()
+    }
+    for name in [name.removesuffix(SCALE) for name in entry if name.endswith(SCALE)]:
+        x, scale = entry.get(name), entry[name + SCALE]
+        if not isinstance(x, Tensor) or not isinstance(scale, Tensor) or x.shape != param.shape:
+            continue
+        if scale.shape != x.shape:
+            if not _sharded.is_sharded(param) or HOST.spec(scale) != narrow.scale_spec(
+                HOST.spec(x)
+            ):
+                continue
+            found[name + SCALE] = _sharded.part_for(
+                param, _sharded.spread(found[name + SCALE], x.shape)
+            )
+        x, each = found[name], found[name + SCALE]
+        found[name + SCALE] = scale = each.flatten()[:: narrow.BLOCK].contiguous()
+        if not torch.equal(_sharded.spread(scale, x.shape), each):  # Its blocks have moved.
+            found[name] = narrow.widen(HOST, x, None) * (each.int() << 23).view(torch.float32)
+            del found[name + SCALE]
+    return found
 
 
 def pair_groups(saved: Any, groups: Sequence[dict[str, Any]]) -> list[tuple[Any, Any]]:
@@ -41,7 +100,10 @@ def read_group(
             counts[param] = int(entry.pop(COUNT))
         if entry:
             try:
-                loaded[param] = _read(entry, param, how)
+                _check_dtypes(entry, saved.get(DTYPES))
+                loaded[param] = {}
+                parts = _read(_parts(entry, param), local(param), how)
+                _state.local_state(param, loaded[param]).update(parts)
             except ValueError as error:
                 raise ValueError(f"cannot load the state of parameter {index}: {error}") from None
     count = int(saved.get(COUNT, max(counts.values(), default=int(bool(loaded)))))

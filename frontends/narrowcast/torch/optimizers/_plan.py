@@ -4,6 +4,7 @@ A plan keeps their addresses and not the tensors, so that moving the state away 
 """
 
 import contextlib
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -14,7 +15,7 @@ from torch import Tensor
 from narrowcast.torch._host import HOST, describe, dtype_name
 from narrowcast.torch._launch import raw_stream
 from narrowcast.torch._upload import Mirror
-from narrowcast.torch.optimizers import _cpu
+from narrowcast.torch.optimizers import _cpu, _sharded
 from narrowcast.torch.optimizers._settings import Matrix
 from narrowcast.torch.optimizers._state import (
     COUNT,
@@ -22,13 +23,16 @@ from narrowcast.torch.optimizers._state import (
     SCALE,
     State,
     is_own_master,
+    read,
     refuse_capture,
 )
-from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._storage import as_bytes
+from narrowcast.torch.tensor._tensor import QuantizedTensor, local
 from narrowcast_backends import dispatch
 from narrowcast_backends.runtime import Executable
 from narrowcast_core.host import Spec
 from narrowcast_core.numerics import narrow
+from narrowcast_core.numerics.adam import Settings
 from narrowcast_core.ops.step import WEIGHT, WIDTH, Operands, Step
 from narrowcast_core.quantized import as_matrix
 
@@ -52,11 +56,14 @@ def fingerprint(members: Sequence[Member]) -> list[Any]:
     found: list[Any] = []
     address = Tensor.data_ptr
     for param, state, form, row in members:
+        identity = id(state)
+        if isinstance(state, _sharded.LocalState):
+            param, identity = local(param), id(state.held)
         if isinstance(param, QuantizedTensor):
-            found += id(state), form, row, param._layout, param.shape
+            found += identity, form, row, param._layout, param.shape
             found += [address(x) for x in param._arrays() if x is not None]
         else:
-            found += id(state), form, row, address(param), param.dtype, param.shape, param.stride()
+            found += identity, form, row, address(param), param.dtype, param.shape, param.stride()
         found += map(address, state.values())
     return found
 
@@ -65,13 +72,20 @@ class _Entry:
     """How one parameter's arrays are laid out. Any dense order serves, if they all share it."""
 
     def __init__(self, index: int, member: Member, grad: Tensor | None, settings: Tensor) -> None:
-        param, state, self.form, _ = member
+        self.whole, state, self.form, _ = member
+        param = local(self.whole)
         self.index, self.param, self.state, self.settings = index, param, state, settings
-        self.layout = param._layout if isinstance(param, QuantizedTensor) else None
+        self.entangled = _sharded.is_entangled(param)
+        """The kernel then steps only its master weight, and its codes follow."""
+        self.layout = None if self.entangled else getattr(param, "_layout", None)
         self.shape = as_matrix(param.shape) if self.layout else (param.numel(),)
         self.order: list[int] | None = None
         self.shadow = None
         """Stands in for a weight that has gaps, or whose order is not that of its scales."""
+        self._sink = None
+        """Takes the weight that a kernel must write beside a narrow master."""
+        if self.entangled and state[MASTER].dtype is not torch.float32:
+            self._sink = torch.empty_like(state[MASTER], dtype=torch.bfloat16)
         if not self.layout and not param.is_contiguous():
             order = sorted(range(param.ndim), key=param.stride().__getitem__, reverse=True)
             if param.permute(order).is_contiguous() and not any(SCALE in name for name in state):
@@ -113,6 +127,9 @@ class _Entry:
             pair = (state.get(name), state.get(name + SCALE)) if name else (None, None)
             held += self._flat(pair[0]), pair[1]
         held += [None] * (6 - len(held))
+        if self.entangled:
+            weight, held[0] = (held[0], None) if self._sink is None else (self._sink, held[0])
+            return Operands(self._flat(grad), self.settings, self._flat(weight), *held)
         if isinstance(param, QuantizedTensor):
             return Operands(self._flat(grad), self.settings, None, *held, *param._arrays())
         weight = self._flat(param if self.shadow is None else self.shadow)
@@ -170,7 +187,8 @@ class _Batch:
             if grad is None:
                 continue
             param, state, form = entry.param, entry.state, entry.form
-            if param.is_cpu and param.is_contiguous() and _cpu.serves(self._op, entry.specs):
+            simple = param.is_cpu and param.is_contiguous() and not entry.entangled
+            if simple and _cpu.serves(self._op, entry.specs):
                 stock[entry.settings].append((param, grad, *(state[name] for name in form.moments)))
             else:
                 self._run_alone(entry.operands(grad))
@@ -205,7 +223,8 @@ class Plan:
         self._quantized = [
             (e.index, e.param) for e in self._entries if isinstance(e.param, QuantizedTensor)
         ]
-        self.mastered = [(e.param, e.state) for e in self._entries if e.specs.master]
+        self.mastered = [(e.whole, e.state) for e in self._entries if e.specs.master or e.entangled]
+        self._entangled, self._guarded = [e for e in self._entries if e.entangled], guarded
         kinds, uses = defaultdict(list), Counter[Any]()
         for entry in self._entries:
             param, (rule, _, penalized) = entry.param, entry.form
@@ -238,6 +257,15 @@ class Plan:
                     return False
         return True
 
+    def _encode(self, entries: list[_Entry]) -> None:
+        pairs = [(e.param, functools.partial(read, e.state, MASTER)) for e in entries]
+        for entry, stored in zip(entries, _sharded.encode(pairs), strict=True):
+            for old, new in zip(entry.param._arrays(), stored, strict=True):  # type: ignore[attr-defined]
+                if old is not None and old.numel():
+                    old, new = as_bytes(old), as_bytes(new)
+                    skip = Settings(*entry.settings).skip if self._guarded else None
+                    old.copy_(new if skip is None else torch.where(skip != 0, old, new))
+
     def run(self, grads: Sequence[Tensor | None]) -> None:
         for copy in self._copies:
             copy.copy_(self.matrix.tensor, non_blocking=not copy.is_cpu)
@@ -247,7 +275,8 @@ class Plan:
             batch.run(grads)
         for param, shadow in self._shadowed:
             param.data.copy_(shadow)
-        written = [e.param for e in self._entries if grads[e.index] is not None]
+        self._encode([e for e in self._entangled if grads[e.index] is not None])
+        written = [e.whole for e in self._entries if grads[e.index] is not None]
         for index, weight in self._quantized:
             if grads[index] is not None:
                 written += [x for x in weight._arrays() if x is not None]

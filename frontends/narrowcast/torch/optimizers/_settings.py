@@ -5,13 +5,13 @@ Counts move to the device once the host can no longer know them.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from narrowcast.torch._upload import Mirror
-from narrowcast.torch.optimizers._state import COUNT, refuse_capture
+from narrowcast.torch.optimizers._state import COUNT, State, refuse_capture
 from narrowcast_core.numerics.adam import Settings
 
 _COLUMN = Settings(*range(len(Settings._fields)))
@@ -21,7 +21,7 @@ _CORRECTIONS = slice(_COLUMN.correction1, _COLUMN.correction2 + 1)
 class Row(NamedTuple):
     settings: Settings
     """With no count. Each correction is given as its beta, or as 0 for none."""
-    owner: dict[str, Any]
+    owner: State
     """The group, or the parameter's state, that holds the count."""
     advances: bool
 
@@ -33,7 +33,7 @@ class Scaling(NamedTuple):
     found_inf: Tensor | None
 
 
-def place_count(owner: dict[str, Any], device: torch.device) -> None:
+def place_count(owner: State, device: torch.device) -> None:
     count = owner[COUNT]
     if not isinstance(count, Tensor):
         refuse_capture(device)

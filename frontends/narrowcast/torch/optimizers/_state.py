@@ -1,6 +1,6 @@
 """One parameter's state: plain tensors in its shape, and the scales of those that have any."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -9,13 +9,16 @@ from torch import Tensor
 
 from narrowcast.torch._host import HOST, dtype_name
 from narrowcast.torch._upload import is_capturing
-from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.optimizers import _sharded
+from narrowcast.torch.tensor import _sharing
+from narrowcast.torch.tensor._tensor import QuantizedTensor, is_quantized, local
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import check_float
+from narrowcast_core.layout import Layout
 from narrowcast_core.numerics import narrow
 from narrowcast_core.quantized import store
 
-State: TypeAlias = dict[str, Any]
+State: TypeAlias = MutableMapping[str, Any]
 MASTER, COUNT, SCALE = "master_param", "step", "_scale"
 
 
@@ -27,7 +30,7 @@ class Precision(NamedTuple):
 
     def of_master(self, param: Tensor) -> torch.dtype | None:
         """A quantized weight always has one, and an fp32 weight is its own."""
-        if isinstance(param, QuantizedTensor):
+        if is_quantized(param):
             return self.master_dtype
         if not self.master_weights or param.dtype is torch.float32:
             return None
@@ -36,7 +39,7 @@ class Precision(NamedTuple):
 
 
 def is_own_master(param: Tensor) -> bool:
-    return param.dtype is torch.float32 and not isinstance(param, QuantizedTensor)
+    return param.dtype is torch.float32 and not is_quantized(param)
 
 
 def is_plain(x: Tensor) -> bool:
@@ -45,10 +48,17 @@ def is_plain(x: Tensor) -> bool:
     return x.layout is torch.strided and own is Tensor.__torch_dispatch__
 
 
+def local_state(param: Tensor, state: Any) -> State:
+    if type(state) is not dict or not _sharded.is_sharded(param):
+        return state  # type: ignore[no-any-return]
+    return _sharded.LocalState(param, state, (COUNT, SCALE))
+
+
 def check_parameter(param: Tensor) -> None:
+    param = local(param)
     check_float("a parameter", dtype_name(param.dtype))
     if isinstance(param, QuantizedTensor):
-        if param._window:
+        if param._window and not param._is_shard():
             raise UnsupportedError(
                 "a parameter is a view of a quantized tensor; optimize the whole tensor instead"
             )
@@ -61,8 +71,10 @@ def check_parameter(param: Tensor) -> None:
 
 def stamp(param: Tensor) -> tuple[int, int]:
     """Changes when the weight is written to, or replaced."""
-    held = param._codes if isinstance(param, QuantizedTensor) else param  # type: ignore[attr-defined]
-    return held._version, held.data_ptr()
+    part = local(param)
+    held = part._codes if isinstance(part, QuantizedTensor) else part  # type: ignore[attr-defined]
+    # All ranks must see a change alike, and an empty shard has no address.
+    return held._version, held.data_ptr() if part is param else param._version
 
 
 def refuse_capture(device: torch.device) -> None:
@@ -107,6 +119,7 @@ def zeros(param: Tensor, name: str, dtype: torch.dtype) -> State:
 
 def complete(param: Tensor, state: State, precision: Precision, moments: tuple[str, ...]) -> None:
     """Adds what is missing."""
+    param, state = local(param), local_state(param, state)
     check_parameter(param)
     for name in moments:
         dtype = precision.moments[name]
@@ -155,6 +168,7 @@ def follow(param: Tensor, state: State) -> None:
 
     So the model and the optimizer can be loaded in either order, and an edit is never undone.
     """
+    param, state = local(param), local_state(param, state)
     if MASTER not in state or state[MASTER].dtype is torch.int16 or is_own_master(param):
         return
     master, values = read(state, MASTER).to(param.device), _best(param)
@@ -166,18 +180,27 @@ def follow(param: Tensor, state: State) -> None:
     assign(state, encode(MASTER, torch.where(kept, master, values), state[MASTER].dtype))
 
 
+def _rounded(
+    param: QuantizedTensor, master: Tensor, layout: Layout, multiplier: Tensor | None = None
+) -> QuantizedTensor:
+    if param._place is None:
+        return param._wrap(store(HOST, master, layout, multiplier))
+    stored = _sharing.quantize_shard(_sharing.Part(master, param._place), layout, multiplier)
+    return param._shard(layout, stored, param.dtype, param._place)
+
+
 def _agrees(param: Tensor, master: Tensor) -> Tensor:
     if not isinstance(param, QuantizedTensor):
         return master.to(param.dtype) == param
-    held = param._unwrap()
-    layout, scale = replace(held._layout, second=None), held._stored[1]
-    values = held._values("float32")
+    layout, scale = replace(param._layout, second=None), param._arrays()[1]
+    values = param._read(torch.float32)
     # An edit works in the weight's dtype, whose rounding of the amax moves every value a little.
     slack = values.abs() * (torch.finfo(param.dtype).eps / 2 + 2.0**-21)
-    agrees: Tensor = (store(HOST, master, layout)._values("float32") - values).abs() <= slack
+    agrees: Tensor = (_rounded(param, master, layout)._read(torch.float32) - values).abs() <= slack
     if layout.first.delayed:  # Its scale is either fitted to it, or the one that a step left.
-        again, element = store(HOST, master, layout, HOST.divide(1.0, scale)), layout.first.element
-        again._stored[1].copy_(scale)
+        again = _rounded(param, master, layout, HOST.divide(1.0, scale))
+        again._arrays()[1].copy_(scale)
+        element = layout.first.element
         reach = scale.reshape(()) * (element.max * (1 + 2.0 ** -(element.mantissa + 2)))
-        agrees |= (again._values("float32") == values) & (master.abs() <= reach)
+        agrees |= (again._read(torch.float32) == values) & (master.abs() <= reach)
     return agrees

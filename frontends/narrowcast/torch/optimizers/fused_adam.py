@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import HOST
-from narrowcast.torch.optimizers import _state
+from narrowcast.torch.optimizers import _sharded, _state
 from narrowcast.torch.optimizers._base import FusedOptimizer, check_number
 from narrowcast.torch.optimizers._plan import Form
 from narrowcast.torch.optimizers._state import COUNT, MASTER, SCALE, Precision, State
+from narrowcast.torch.tensor._tensor import local
 from narrowcast_core.checks import check_choice, check_defaults
 from narrowcast_core.numerics import narrow
 from narrowcast_core.numerics.adam import Settings
@@ -142,8 +143,7 @@ class FusedAdam(FusedOptimizer):
             param is other for group in self.param_groups for other in group["params"]
         ):
             raise ValueError("this optimizer does not hold that parameter")
-        state: State = self.state[param]
-        return state
+        return _state.local_state(param, self.state[param])
 
     def _named(self, param: Tensor, state_name: str) -> State:
         if state_name not in (state := self._state_of(param)):
@@ -163,7 +163,7 @@ class FusedAdam(FusedOptimizer):
         if not self._captured:
             state.clear()
         new: State = {COUNT: torch.zeros_like(state[COUNT])} if COUNT in state else {}
-        _state.complete(param, new, how, _MOMENTS)
+        _state.complete(local(param), new, how, _MOMENTS)
         _state.assign(state, new)
         self._plan = None
         self._stamps[id(param)] = _state.stamp(param)
@@ -176,9 +176,10 @@ class FusedAdam(FusedOptimizer):
         """
         state = self._named(param, state_name)
         stored: Tensor = state[state_name]
-        if stored.dtype is torch.int16 or state_name not in (*_MOMENTS, MASTER):
+        if state_name not in (*_MOMENTS, MASTER):
             return stored
-        return _state.read(state, state_name)
+        values = stored if stored.dtype is torch.int16 else _state.read(state, state_name)
+        return _sharded.like(param, values)
 
     @torch.no_grad()
     def set_scaled_state(self, param: Tensor, state_name: str, unscaled_state: Tensor) -> None:
@@ -200,6 +201,7 @@ class FusedAdam(FusedOptimizer):
                 f"{state_name} takes floating-point values of shape {tuple(param.shape)}; "
                 f"got {given.dtype} {tuple(given.shape)}"
             )
+        param, given = local(param), _sharded.part_for(param, given)
         if dtype is not torch.int16:
             new = _state.encode(state_name, given, dtype)
         elif given.dtype is torch.int16:

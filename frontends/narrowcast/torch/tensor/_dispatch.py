@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from narrowcast.torch.tensor import _ddp
-from narrowcast.torch.tensor._storage import Storage
+from narrowcast.torch.tensor._storage import Initial, Storage, own_memory
 from narrowcast_core.checks import UnsupportedError
 
 aten = torch.ops.aten
@@ -41,22 +41,33 @@ def _handles(*operators: Any) -> Callable[[Callable[..., Any]], Callable[..., An
     return register
 
 
+def _with_codes(x: Storage) -> Storage | None:
+    """`x` as a tensor whose arrays a copy can take, if there is one."""
+    if x._is_shard():
+        return x
+    q = None if x._stands_in else x._resolve()
+    return q and x._wrap(q)
+
+
 @_handles(aten.clone.default)
 def _clone(x: Storage, memory_format: torch.memory_format | None = None) -> Tensor:
-    q = x._resolve()
-    if q is None or memory_format not in (None, torch.preserve_format, torch.contiguous_format):
+    held = _with_codes(x)
+    if held is None or memory_format not in (None, torch.preserve_format, torch.contiguous_format):
         return x._read(x.dtype).clone(memory_format=memory_format)
-    return x._wrap(q)._map(lambda array: array.clone(memory_format=torch.contiguous_format))
+    return held._map(own_memory)
 
 
 @_handles(aten._to_copy.default)
 def _to_copy(x: Storage, dtype: torch.dtype | None = None, **options: Any) -> Tensor:
     """Another dtype gives plain values, which is what whoever asks for one goes on to need."""
-    q = x._resolve()
-    if q is None or dtype not in (None, x.dtype):
+    held = _with_codes(x)
+    if held is None or dtype not in (None, x.dtype):
         return aten._to_copy(x._read(dtype or x.dtype), **options)  # type: ignore[no-any-return]
     options["memory_format"] = torch.contiguous_format
-    return x._wrap(q)._map(lambda array: aten._to_copy(array, **options))
+    made = held._map(lambda array: aten._to_copy(array, **options))
+    if x._initial and made.device != x.device and not x._window:  # As FSDP moves a parameter.
+        made._initial = Initial(x._initial.values)
+    return made
 
 
 @_handles(aten.copy_.default)
@@ -68,6 +79,8 @@ def _copy(target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
             target._write(source)
         return target
     assert isinstance(source, Storage)
+    if target.is_meta:
+        return target
     return target.copy_(source._read(target.dtype), non_blocking)
 
 

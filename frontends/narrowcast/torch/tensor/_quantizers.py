@@ -9,12 +9,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import device_capabilities, dtype_name, resolve_device
 from narrowcast.torch.tensor._kinds import FORMATS, DType
 from narrowcast.torch.tensor._storage import quantize_values
 from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
 from narrowcast_core.cast import Cast
-from narrowcast_core.checks import check_choice, check_defaults, check_flag
+from narrowcast_core.checks import check_choice, check_flag
+from narrowcast_core.collectives import Group
 from narrowcast_core.custom import CastPair
 from narrowcast_core.host import check_float
 from narrowcast_core.layout import Layout
@@ -35,9 +37,14 @@ def _layout(pair: str, rowwise: bool, columnwise: bool, fnuz: bool) -> Layout:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _quantize(
-    x: Tensor, how: tuple[str, bool, bool], multiplier: Tensor | None, dtype: torch.dtype | None
+    x: Tensor,
+    how: tuple[str, bool, bool],
+    multiplier: Tensor | None,
+    dtype: torch.dtype | None,
+    group: tuple[str, int] | None,
 ) -> Tensor:
-    return quantize(x, _layout(*how, device_capabilities(x.device)._fnuz), multiplier, dtype)
+    layout = _layout(*how, device_capabilities(x.device)._fnuz)
+    return quantize(x, layout, multiplier, dtype, group and Group(group[0], int(group[1])))
 
 
 def _format(name: str, value: DType, choices: Sequence[DType]) -> str:
@@ -59,6 +66,9 @@ class Quantizer(CastPair):
         columnwise_cast: of the copy of the transpose, which backward reads; by default, `cast`.
         rowwise, columnwise: which copies to make. Where blocks are square, one serves as both.
     """
+
+    with_amax_reduction = False
+    amax_reduction_group: Any = None
 
     def __init__(
         self,
@@ -94,6 +104,22 @@ class Quantizer(CastPair):
     def copy(self) -> Self:
         return copy.copy(self)
 
+    def _reduce_over(self, wanted: bool, group: Any) -> None:
+        check_flag("with_amax_reduction", wanted)
+        if group is not None:
+            as_group(group)
+        self.with_amax_reduction, self.amax_reduction_group = wanted, group
+
+    def _group(self) -> Group | None:
+        """Scripts set both attributes after building a quantizer."""
+        if not self.with_amax_reduction:
+            return None
+        if any(cast.amax_block != (0, 0) for cast in self._casts):
+            raise ValueError(f"{self} fits no scale to a whole tensor; drop with_amax_reduction")
+        if self.amax_reduction_group is None and not torch.distributed.is_initialized():
+            raise RuntimeError("with_amax_reduction=True needs init_process_group to come first")
+        return as_group(self.amax_reduction_group or torch.distributed.group.WORLD)
+
     def _multiplier(self, tensor: Tensor) -> Tensor | None:
         """What `tensor` is to be multiplied by, if that is not fitted to it."""
         return None
@@ -120,7 +146,9 @@ class Quantizer(CastPair):
         if dtype is not None:
             check_float("the quantized tensor", dtype_name(dtype))
         how = self._pair, self.rowwise_usage, self.columnwise_usage
-        return self._adopt(_quantize(tensor, how, self._multiplier(tensor), dtype))
+        group = self._group()
+        made = _quantize(tensor, how, self._multiplier(tensor), dtype, group and tuple(group))
+        return self._adopt(made)
 
     def update_quantized(self, src: Tensor, dst: QuantizedTensor) -> QuantizedTensor:
         """Quantizes `src` into the copies that `dst` has."""
@@ -137,7 +165,7 @@ class Quantizer(CastPair):
             raise ValueError(f"{self} cannot write into a tensor that holds {held.first}")
         values = src.detach().to(dst.device)
         values = values.float() if isinstance(values, QuantizedTensor) else values
-        dst._set_codes(quantize_values(values, layout, self._multiplier(values)))
+        dst._set_codes(quantize_values(values, layout, self._multiplier(values), self._group()))
         return dst
 
     def make_empty(
@@ -189,7 +217,10 @@ class Float8Quantizer(Quantizer):
 
 
 class Float8CurrentScalingQuantizer(Quantizer):
-    """FP8 with one scale, from the tensor's own amax. It serves any `device`."""
+    """FP8 with one scale, from the tensor's own amax. It serves any `device`.
+
+    `with_amax_reduction` takes the amax over `amax_reduction_group`, by default the world.
+    """
 
     def __init__(
         self,
@@ -203,7 +234,7 @@ class Float8CurrentScalingQuantizer(Quantizer):
         with_amax_reduction: bool = False,
         amax_reduction_group: Any = None,
     ) -> None:
-        _check_no_reduction(self, with_amax_reduction, amax_reduction_group)
+        self._reduce_over(with_amax_reduction, amax_reduction_group)
         check_flag("force_pow_2_scales", force_pow_2_scales)
         rule = "pow2" if force_pow_2_scales else "float32"
         cast = Cast(_format("fp8_dtype", fp8_dtype, _FP8), (0, 0), rule, amax_epsilon)
@@ -272,7 +303,7 @@ class NVFP4Quantizer(Quantizer):
         with_amax_reduction: bool = False,
         amax_reduction_group: Any = None,
     ) -> None:
-        _check_no_reduction(self, with_amax_reduction, amax_reduction_group)
+        self._reduce_over(with_amax_reduction, amax_reduction_group)
         check_flag("with_rht", with_rht)
         check_flag("with_2d_quantization", with_2d_quantization)
         check_flag("with_random_sign_mask", with_random_sign_mask)
@@ -285,11 +316,3 @@ class NVFP4Quantizer(Quantizer):
         turned = replace(cast, hadamard=hadamard)
         super().__init__(cast, turned, rowwise=rowwise, columnwise=columnwise)
         self.dtype = fp4_dtype
-
-
-def _check_no_reduction(owner: Quantizer, wanted: bool, group: Any) -> None:
-    check_defaults(
-        type(owner).__name__,
-        with_amax_reduction=(wanted, False),
-        amax_reduction_group=(group, None),
-    )

@@ -10,17 +10,19 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowcast.torch._callers import caller
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import is_real, own
 from narrowcast.torch.tensor import _dispatch
 from narrowcast.torch.tensor._storage import ARRAYS, KINDS, Initial, Storage, quantize_values
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.collectives import Group
 from narrowcast_core.host import check_float
 from narrowcast_core.layout import ABSENT, Layout
 from narrowcast_core.quantized import Quantized
 
-OWN_FIELDS = {*ARRAYS, "_layout", "_window", "_initial", "_multiplier"}
+OWN_FIELDS = {*ARRAYS, "_layout", "_window", "_initial", "_multiplier", "_place", "_stands_in"}
 
 
 class _Dequantize(torch.autograd.Function):
@@ -36,23 +38,28 @@ class _Dequantize(torch.autograd.Function):
 class _Quantize(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, layout: Layout, multiplier: Tensor | None, dtype: torch.dtype
+        ctx: Any, x: Tensor, multiplier: Tensor | None, how: tuple[Layout, torch.dtype, Any]
     ) -> Tensor:
-        stored = quantize_values(x, layout, multiplier)._stored
+        layout, dtype, group = how
+        stored = quantize_values(x, layout, multiplier, group)._stored
         return QuantizedTensor._make(layout, stored, dtype, x.shape)
 
     @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None, None]:
-        return g, None, None, None
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None, None]:
+        return g, None, None
 
 
 def quantize(
-    x: Tensor, layout: Layout, multiplier: Tensor | None = None, dtype: torch.dtype | None = None
+    x: Tensor,
+    layout: Layout,
+    multiplier: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+    group: Group | None = None,
 ) -> QuantizedTensor:
     """The gradient passes straight through."""
     if isinstance(x, QuantizedTensor):
         x, dtype = x.dequantize(dtype=torch.float32), dtype or x.dtype
-    return _Quantize.apply(x, layout, multiplier, dtype or x.dtype)  # type: ignore[no-any-return, no-untyped-call]
+    return _Quantize.apply(x, multiplier, (layout, dtype or x.dtype, group))  # type: ignore[no-any-return, no-untyped-call]
 
 
 class QuantizedTensor(Storage):
@@ -136,6 +143,20 @@ class QuantizedTensor(Storage):
         elif not wants_second:
             self._hold(Layout(layout.first, None, layout.transposed), arrays[:3] + ABSENT)
 
+    def detach(self) -> Tensor:
+        if call := caller("torch.distributed.tensor", "distribute_tensor"):
+            from narrowcast.torch.distributed import _handover
+
+            return _handover.to_distribute(self, call)
+        return super().detach()
+
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        if call := caller("torch.distributed.fsdp._fully_shard", "_init_sharded_param"):
+            from narrowcast.torch.distributed import _handover
+
+            return _handover.to_fsdp(self, call["self"], *size)
+        return super().new_zeros(*size, **options)
+
     def float(self) -> Tensor:
         return self.dequantize(torch.float32)
 
@@ -169,11 +190,14 @@ class QuantizedTensor(Storage):
         if not isinstance(value, Tensor):
             raise TypeError(f"data must be a tensor; got {type(value).__name__}")
         if not isinstance(value, QuantizedTensor):
+            if self._place:
+                self.quantize_(value)
+                return
             value = quantize(value.detach(), self._layout)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
         self.__class__ = type(value)
         self._hold(value._layout, value._arrays())
-        self._window = value._window
+        self._window, self._place = value._window, value._place
         self._initial = value._initial or (self._initial and Initial())
 
     data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined]
@@ -231,6 +255,16 @@ class QuantizedTensor(Storage):
 
 
 KINDS.append((lambda cast: True, QuantizedTensor))
+
+
+def local(x: Tensor) -> Tensor:
+    """This rank's part of a DTensor, or any other tensor itself."""
+    return getattr(x, "_local_tensor", x)
+
+
+def is_quantized(x: Any) -> bool:
+    """Or a DTensor of such."""
+    return isinstance(local(x), QuantizedTensor)
 
 
 def is_known(x: Tensor) -> bool:

@@ -6,31 +6,51 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._collectives import as_group
+from narrowcast.torch._host import HOST
 from narrowcast.torch.tensor._tensor import QuantizedTensor
-from narrowcast_core.checks import UnsupportedError, check_defaults
+from narrowcast_core.checks import UnsupportedError
 
 __all__ = ["cast_master_weights_to_fp8", "quantize_master_weights", "replace_raw_data"]
 
 
 def quantize_master_weights(
     model_weights: Sequence[QuantizedTensor],
-    master_weights: Sequence[Tensor],
-    start_offsets: Sequence[int],
+    master_weights: Sequence[Tensor | None],
+    start_offsets: Sequence[int | None],
     group: Any = None,
 ) -> None:
-    """Rewrites each weight from its master, which must be whole: the group is of one, or None."""
-    if group is not None and torch.distributed.get_world_size(group) > 1:
-        check_defaults("quantize_master_weights", group=(group, None))
+    """Rewrites each weight, whole, from its master.
+
+    Each rank of `group` holds a run of the flattened master from its offset on, or None, and the
+    runs make up the master. Without a group it must be whole.
+    """
     triples = list(zip(model_weights, master_weights, start_offsets, strict=True))
     for weight, master, start in triples:
         _check_quantized(weight)
-        if master is None or start or master.numel() != weight.numel():
+        count, size = 0 if master is None else master.numel(), weight.numel()
+        if group is None and (start or count != size):
             raise UnsupportedError(
-                f"a master weight must hold all {weight.numel()} values, from offset 0; "
-                f"got {master is not None and master.numel():d} from offset {start}"
+                f"without a group, a master weight must hold all {size} values, from offset 0; "
+                f"got {count} from offset {start}"
             )
-    for weight, master, _ in triples:
-        weight.quantize_(master.reshape(weight.shape))
+        if count and (start is None or not 0 <= start <= size - count):
+            raise ValueError(f"{count} values from offset {start} do not fit a weight of {size}")
+    for weight, master, start in triples:
+        whole: Any = master if group is None else _joined(weight, master, start or 0, group)
+        weight.quantize_(whole.reshape(weight.shape))
+
+
+def _joined(weight: Tensor, master: Tensor | None, start: int, group: Any) -> Tensor:
+    """Summed as integers, which keeps every bit. A last entry counts the values."""
+    size = weight.numel()
+    bits = torch.zeros(size + 1, dtype=torch.int32, device=weight.device)
+    if master is not None and (count := master.numel()):
+        bits.view(torch.float32)[start : start + count] = master.detach().flatten()
+        bits[size:].fill_(count)
+    bits = HOST.collectives.wait(HOST.collectives.all_reduce(bits, as_group(group)))
+    torch._assert_async(bits[size] == size, "the ranks' master weights must hold each value once")
+    return bits[:size].view(torch.float32)
 
 
 cast_master_weights_to_fp8 = quantize_master_weights
