@@ -418,7 +418,7 @@ def test_copies_carry_on_alike():
         (lambda: mlp("clamped_swiglu", activation_params={"limit": -1}), "got -1"),
         (lambda: mlp("clamped_swiglu", activation_params={"beta": 1}), "got 'beta'"),
         (lambda: mlp(normalization="BatchNorm"), "got 'BatchNorm'"),
-        (lambda: mlp(set_parallel_mode=True), "set_parallel_mode=True"),
+        (lambda: mlp(tp_size=2), "set_parallel_mode=True"),
         (lambda: mlp()(randn(3, 25)), r"24; got shape \(3, 25\)"),
         (lambda: mlp()(randn(3, 24).bfloat16()), "torch.autocast"),
         (lambda: norm_linear(eps=-1), "got -1"),
@@ -426,7 +426,6 @@ def test_copies_carry_on_alike():
         (lambda: te.LayerNorm(4, hidden_size=4), "only one"),
         (lambda: te.LayerNorm((2, 4))(randn(4, 2)), r"\(2, 4\); got \(4, 2\)"),
         (lambda: te.RMSNorm(4)(randn(4).long()), "int64"),
-        (lambda: te.RMSNorm(4, sequence_parallel=True), "sequence_parallel=True"),
     ],
 )
 def test_bad_input_is_named(make, message):

@@ -324,8 +324,8 @@ def test_cached_decoding_matches_the_full_pass(layout, paged, kind):
         ({"drop_path_rate": -0.1}, "drop_path_rate must be a probability"),
         ({"parallel_attention_mlp": True, "output_layernorm": True}, "cannot go with"),
         ({"fuse_wgrad_accumulation": True}, "set fuse_qkv_params=True"),
-        ({"tp_size": 2}, "TransformerLayer does not support tp_size=2"),
-        ({"ub_tp_comm_overlap": True}, "does not support ub_tp_comm_overlap"),
+        ({"tp_size": 2}, "tp_size=2 needs set_parallel_mode=True"),
+        ({"symmetric_ar_type": "two_shot"}, "does not support symmetric_ar_type"),
     ],
 )
 def test_bad_constructor_arguments(options, message):

@@ -23,7 +23,9 @@ from narrowcast.torch.attention import (
     MultiheadAttention,
     RotaryPositionEmbedding,
 )
+from narrowcast.torch.distributed import CudaRNGStatesTracker
 from narrowcast.torch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from narrowcast.torch.module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from narrowcast.torch.quantization import (
     QuantizerRole,
     autocast,
@@ -60,6 +62,7 @@ from narrowcast.torch.tensor import (
 from narrowcast.torch.transformer import TransformerLayer
 
 __all__ = [
+    "CudaRNGStatesTracker",
     "DType",
     "DotProductAttention",
     "Float8BlockQuantizer",
@@ -88,10 +91,12 @@ __all__ = [
     "RMSNorm",
     "RotaryPositionEmbedding",
     "TransformerLayer",
+    "UserBufferQuantizationMode",
     "attention",
     "autocast",
     "checkpoints",
     "convert",
+    "destroy_ub",
     "distributed",
     "export",
     "fp8",
@@ -99,6 +104,7 @@ __all__ = [
     "fp8_model_init",
     "get_default_recipe",
     "get_device_compute_capability",
+    "initialize_ub",
     "is_bf16_available",
     "is_fp8_available",
     "is_fp8_block_scaling_available",

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context, _linear, _norm, _stand_ins
+from narrowcast.torch import _context, _linear, _norm, _splitting, _stand_ins
 from narrowcast.torch._autocast import active_key, layer_key, state_width
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.fused import BIAS, MORE, W2, W
-from narrowcast_core.layers.parallel import Split
+from narrowcast_core.layers.parallel import COLUMN, Split
 from narrowcast_core.ops.prologue import MAX_OPERANDS
 
 
@@ -159,7 +159,7 @@ def _keys(owner: Scaled, key: str) -> tuple[str, ...]:
 def _run(
     owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | None, split: Split | None
 ) -> Tensor:
-    if split is not None and split.sequence and split.mode == "column":
+    if split is not None and split.sequence and split.mode == COLUMN:
         operands = plain(operands[0]), *operands[1:]  # Each rank's codes have scales of their own.
     x, w, w2, key = operands[0], operands[W], operands[W2], active_key()
     dtype = output_dtype(x, w, w2)
@@ -180,6 +180,9 @@ def _run(
     if stored:
         cache, cached = False, None
     keys = _keys(owner, key) if key else ()
+    if split is not None and not torch.compiler.is_compiling():
+        seen = vars(owner).setdefault("_agreed", set())
+        _splitting.check_call(seen, split, keys, operands, cached is not None)
     # FSDP frees a weight until backward, so no codes of its size may be held in its place.
     parallel = None if split is None else (*split.group, *split[1:])
     links = *links, parallel, owner._is_fsdp_managed_module

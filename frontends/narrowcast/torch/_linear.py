@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context, _stand_ins
+from narrowcast.torch import _context, _splitting, _stand_ins
 from narrowcast.torch._host import describe, device_capabilities, dtype_name, random_key, write_back
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
@@ -289,6 +289,8 @@ def layer(
     core, delayed, stochastic = _configure(
         dispatch.current(), settings, x.device, links, held, dtype, *gradients
     )
+    if not tape and core.form.split:
+        _splitting.check_call(None, core.form.split, settings, operands, cached is not None)
     # Drawn whether or not a gradient is wanted, so that both passes of a checkpoint draw alike.
     key = random_key(x.device) if stochastic else None
     if cache:

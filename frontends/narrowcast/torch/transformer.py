@@ -9,25 +9,18 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._convert.binding import is_observed
+from narrowcast.torch._overlap import FLAGS, take_overlap
+from narrowcast.torch._random import dropout_of_rank
 from narrowcast.torch._rope import check_tensors
 from narrowcast.torch.attention import MultiheadAttention
 from narrowcast.torch.module import LayerNormMLP
 from narrowcast.torch.module._arguments import check_compatibility
 from narrowcast.torch.module._composite import NORMS, Composite, child_name, given_or
-from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.checks import check_choice, check_flag
 from narrowcast_core.layers.rope import FORMATS
 from narrowcast_core.layers.transformer import check_parallel, transformer_block
 
 __all__ = ["TransformerLayer"]
-
-_OVERLAPS = (
-    "ub_overlap_ag",
-    "ub_overlap_rs",
-    "ub_overlap_rs_dgrad",
-    "ub_bulk_dgrad",
-    "ub_bulk_wgrad",
-)
-"""Here they mean nothing without `ub_tp_comm_overlap`, and most are True by default."""
 
 
 def _check_rate(name: str, rate: object) -> float:
@@ -52,6 +45,8 @@ class TransformerLayer(Composite):
         parallel_attention_mlp: attention and the MLP both read the block's input.
         drop_path_rate: in training, the chance that a sequence skips self attention, and again
             the MLP.
+        set_parallel_mode: splits the heads and `ffn_hidden_size` over `tp_group`.
+        ub_tp_comm_overlap: overlaps their communication with the products.
 
     The rest are as for `MultiheadAttention` and `LayerNormMLP`.
     """
@@ -97,15 +92,23 @@ class TransformerLayer(Composite):
         fuse_wgrad_accumulation: bool = False,
         params_dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        set_parallel_mode: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        ub_tp_comm_overlap: bool = False,
         name: str | None = None,
         **compatibility: Any,
     ) -> None:
         super().__init__()
-        overlap = compatibility.pop("ub_tp_comm_overlap", False)
-        check_defaults("TransformerLayer", ub_tp_comm_overlap=(overlap, False))
-        check_compatibility(
-            "TransformerLayer", {k: v for k, v in compatibility.items() if k not in _OVERLAPS}
-        )
+        self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        self._require_parallel_mode(set_parallel_mode)
+        check_flag("ub_tp_comm_overlap", ub_tp_comm_overlap)
+        # These mean nothing without `ub_tp_comm_overlap`, and most are True by default.
+        compatibility = {flag: flag != "ub_overlap_rs_dgrad" for flag in FLAGS} | compatibility
+        overlap = {k: on and ub_tp_comm_overlap for k, on in take_overlap(compatibility).items()}
+        check_compatibility("TransformerLayer", compatibility)
         check_choice("layer_type", layer_type, ("encoder", "decoder"))
         check_choice("attn_input_format", attn_input_format, FORMATS)
         from_norm = apply_residual_connection_post_layernorm
@@ -131,6 +134,9 @@ class TransformerLayer(Composite):
             "normalization": normalization,
             "return_layernorm_output": from_norm,
             "fuse_wgrad_accumulation": fuse_wgrad_accumulation,
+            "set_parallel_mode": set_parallel_mode,
+            **self._parallelism(),
+            **overlap,
         }
         attention = functools.partial(
             MultiheadAttention,
@@ -177,6 +183,7 @@ class TransformerLayer(Composite):
             **shared,
         )
         if output_layernorm:
+            norm["sequence_parallel"] = self.sequence_parallel or None
             self.layernorm = NORMS[normalization](hidden_size, layernorm_epsilon, **norm)
 
     def _drop_path(self, y: Tensor, cu_seqlens: Tensor | None) -> Tensor:
@@ -187,9 +194,14 @@ class TransformerLayer(Composite):
             ones = torch.ones(count, 1, dtype=y.dtype, device=y.device)
             return torch.nn.functional.dropout(ones, self.drop_path_rate)
 
-        if layout != "thd" or cu_seqlens is None:
-            return y * (draw(y.shape[1]) if layout == "sbhd" else draw(y.shape[0])[:, None])
-        tokens, ends = torch.arange(y.shape[0], device=y.device), cu_seqlens[1:].to(y.device)
+        member, rows = self._membership if self.sequence_parallel else None, y.shape[0]
+        start, total = (0, rows) if member is None else (member.rank * rows, member.size * rows)
+        if layout == "sbhd":
+            return y * draw(y.shape[1])
+        if layout == "bshd" or cu_seqlens is None:
+            return y * draw(total)[start : start + rows, None]
+        tokens = torch.arange(start, start + rows, device=y.device)
+        ends = cu_seqlens[1:].to(y.device)
         return y * draw(cu_seqlens.shape[0])[torch.searchsorted(ends, tokens, right=True)]
 
     def forward(
@@ -266,6 +278,8 @@ class TransformerLayer(Composite):
             )
 
         def dropout(y: Tensor) -> Tensor:
+            if self.sequence_parallel and (member := self._membership) is not None:
+                return dropout_of_rank(y, self.hidden_dropout, member.rank)
             return torch.nn.functional.dropout(y, self.hidden_dropout)
 
         def drop_path(y: Tensor) -> Tensor:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from narrowcast.torch.attention import _dropout, _varlen
+from narrowcast.torch import _seeds
+from narrowcast.torch.attention import _varlen
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast.torch.attention._sequences import Side, Sides
 from narrowcast_core.attention import blocks, plain
@@ -109,7 +110,7 @@ class _Pass:
         return x, (queries.side, block.keys.side)
 
     def seeded(self, block: Block, start: int = 0) -> AbstractContextManager[None]:
-        return _dropout.seeded(self.x.query.device, self.seed, block.part, block.name, start)
+        return _seeds.seeded(self.x.query.device, self.seed, block.part, block.name, start)
 
 
 def _chunks(block: Block, x: Operands) -> Iterator[tuple[slice, slice, Operands]]:

@@ -11,8 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from narrowcast.torch import _seeds
 from narrowcast.torch._collectives import as_group
-from narrowcast.torch.attention import _blockwise, _dropout, _exchange, _kernels
+from narrowcast.torch.attention import _blockwise, _exchange, _kernels
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast.torch.attention._sequences import Side, Sides, check_chunks, require
 from narrowcast_core.attention import context
@@ -132,7 +133,7 @@ def attend_here(call: Call, x: Operands, sides: Sides | None, seed: Tensor | Non
     kernel = _kernels.choose(call, x.query.device)
     if seed is None:
         return _kernels.run(kernel, call, x, sides)
-    with _dropout.seeded(x.query.device, seed):
+    with _seeds.seeded(x.query.device, seed):
         return _kernels.run(kernel, call, x, sides)
 
 

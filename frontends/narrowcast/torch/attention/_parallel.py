@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from narrowcast.torch import _seeds
 from narrowcast.torch._collectives import as_group, process_group
-from narrowcast.torch.attention import _consent, _context, _dropout
+from narrowcast.torch.attention import _consent, _context
 from narrowcast.torch.attention._inputs import Share
 from narrowcast.torch.module._arguments import check_size
 from narrowcast.torch.module.base import Leaf
@@ -98,4 +99,4 @@ class Parallel(Leaf):
             place, size = place * self._cp.size + self._cp.rank, size * self._cp.size
         if device.type == "meta" or (size == 1 and tracker is None):
             return None
-        return _dropout.draw(device, tracker, place)
+        return _seeds.draw(device, tracker, place)

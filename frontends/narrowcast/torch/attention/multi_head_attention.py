@@ -9,6 +9,7 @@ from torch import Tensor
 
 from narrowcast.torch import _rope
 from narrowcast.torch._host import resolve_device
+from narrowcast.torch._overlap import take_overlap
 from narrowcast.torch.attention._qk_norm import make_qk_norms
 from narrowcast.torch.attention._rotation import Rotation
 from narrowcast.torch.attention.dot_product_attention import DotProductAttention
@@ -16,8 +17,10 @@ from narrowcast.torch.attention.inference import InferenceParams
 from narrowcast.torch.module import LayerNormLinear, Linear
 from narrowcast.torch.module._arguments import check_compatibility, check_size
 from narrowcast.torch.module._composite import NORMS, Composite, child_name, given_or
+from narrowcast.torch.module._norm import NormModule
 from narrowcast_core.checks import UnsupportedError, check_choice
 from narrowcast_core.host import Arrays
+from narrowcast_core.layers.parallel import COLUMN, ROW
 from narrowcast_core.layers.rope import FORMATS
 from narrowcast_core.layers.transformer import check_heads, multi_head_attention
 
@@ -51,6 +54,7 @@ class MultiheadAttention(Composite):
         return_bias: returns the bias of `proj` after the output, not added to it.
         return_layernorm_output: with `input_layernorm`, returns the normed input last.
         layer_number: from 1; the layer's place in a KV cache.
+        set_parallel_mode: splits the heads, in whole groups, over `tp_group`.
 
     The rest are as for `DotProductAttention` and `LayerNormLinear`.
     """
@@ -88,10 +92,18 @@ class MultiheadAttention(Composite):
         fuse_wgrad_accumulation: bool = False,
         params_dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
+        set_parallel_mode: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
         name: str | None = None,
         **compatibility: Any,
     ) -> None:
         super().__init__()
+        self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        self._require_parallel_mode(set_parallel_mode)
+        parallel = self._parallelism() | take_overlap(compatibility)
         check_compatibility("MultiheadAttention", compatibility)
         check_choice("qkv_format", qkv_format, FORMATS)
         check_choice("attention_type", attention_type, ("self", "cross"))
@@ -103,7 +115,7 @@ class MultiheadAttention(Composite):
             )
         self.hidden_size, device = check_size("hidden_size", hidden_size), resolve_device(device)
         self.qkv_weight_interleaved = bool(fuse_qkv_params and qkv_weight_interleaved)
-        self._heads = heads = check_heads(
+        heads = check_heads(
             num_attention_heads,
             num_gqa_groups,
             kv_channels,
@@ -111,6 +123,12 @@ class MultiheadAttention(Composite):
             self.qkv_weight_interleaved,
         )
         self.num_attention_heads, self.num_gqa_groups = heads.queries, heads.groups
+        self._heads = heads._replace(
+            queries=self._share("num_attention_heads", heads.queries),
+            groups=self._share("num_gqa_groups", heads.groups),
+        )
+        self.num_attention_heads_per_partition = self._heads.queries
+        self.num_gqa_groups_per_partition = self._heads.groups
         self.hidden_size_per_attention_head = heads.size
         self.hidden_size_q, self.hidden_size_kv = heads.query_width, heads.key_width
         self.qkv_format, self.attention_type = qkv_format, attention_type
@@ -124,8 +142,10 @@ class MultiheadAttention(Composite):
         self.q_norm, self.k_norm = make_qk_norms(
             qk_norm_type, heads.size, qk_norm_eps, params_dtype, device
         )
+        self._share_qk_norms()
 
         def add(child: str, kind: Any, inputs: int, outputs: int, **options: Any) -> None:
+            mode, ub_name = (ROW, "proj") if child == "proj" else (COLUMN, "qkv")
             layer = kind(
                 inputs,
                 outputs,
@@ -134,6 +154,9 @@ class MultiheadAttention(Composite):
                 params_dtype=params_dtype,
                 device=device,
                 name=child_name(name, child),
+                parallel_mode=mode if set_parallel_mode else None,
+                ub_name=ub_name,
+                **parallel,
                 **options,
             )
             self.add_module(child, layer)
@@ -175,9 +198,19 @@ class MultiheadAttention(Composite):
             params_dtype=params_dtype,
             device=device,
             name=child_name(name, "core_attention"),
+            **self._parallelism(),
         )
         output = {"init_method": output_layer_init_method, "return_bias": return_bias}
         add("proj", Linear, heads.query_width, hidden_size, **output)
+
+    def set_tensor_parallel_group(self, tp_group: Any) -> None:
+        super().set_tensor_parallel_group(tp_group)
+        self._share_qk_norms()
+
+    def _share_qk_norms(self) -> None:
+        for norm in self.q_norm, self.k_norm:
+            if isinstance(norm, NormModule):
+                norm._across = self._membership
 
     def _check_states(self, name: str, x: Any) -> None:
         _rope.check_tensors(**{name: x})

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from narrowcast.torch.module import LayerNorm, RMSNorm
+from narrowcast.torch.module._parallel import Member
 
 NORMS = {"LayerNorm": LayerNorm, "RMSNorm": RMSNorm}
 
@@ -17,7 +16,16 @@ def given_or(given: Any, default: Any) -> Any:
     return default if given is None else given
 
 
-class Composite(torch.nn.Module):
+class Composite(Member):
+    def _parallelism(self) -> dict[str, Any]:
+        """The arguments that put a layer inside in the same group."""
+        return {
+            "tp_group": self.tp_group,
+            "tp_size": self.tp_size,
+            "sequence_parallel": self.sequence_parallel,
+            "get_rng_state_tracker": self.get_rng_state_tracker,
+        }
+
     def reset_parameters(self) -> None:
         """Initialises the layers inside. Those still on "meta" get the default device."""
         for child in self.children():

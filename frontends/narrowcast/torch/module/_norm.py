@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from narrowcast.torch import _functional
+from narrowcast.torch import _functional, _splitting
 from narrowcast.torch._host import resolve_device
 from narrowcast.torch.module._arguments import check_size, resolve_dtype
+from narrowcast.torch.module._parallel import Marked, Membership
 from narrowcast.torch.module.base import Leaf
-from narrowcast_core.checks import check_defaults
 from narrowcast_core.numerics.norms import Norm
 
 
@@ -21,9 +21,11 @@ def _either(name: str, value: Any, other_name: str, other: Any) -> Any:
     return other if value is None else value
 
 
-class NormModule(Leaf):
+class NormModule(Marked, Leaf):
     _KIND: ClassVar[str]
     bias: Tensor | None
+    _across: Membership | None = None
+    """The ranks that each norm some of attention's heads, and sum the parameters' gradients."""
 
     def __init__(
         self,
@@ -38,7 +40,6 @@ class NormModule(Leaf):
         sequence_parallel: bool | None = None,
     ) -> None:
         super().__init__()
-        check_defaults(type(self).__name__, sequence_parallel=(sequence_parallel or None, None))
         shape = _either("normalized_shape", normalized_shape, "hidden_size", hidden_size)
         sizes = tuple(shape) if isinstance(shape, Iterable) else (shape,)
         self.normalized_shape = tuple(check_size("normalized_shape", n) for n in sizes or [shape])
@@ -49,6 +50,9 @@ class NormModule(Leaf):
         self.weight = Parameter(empty)
         shift = Parameter(torch.empty_like(empty)) if self._KIND == "layernorm" else None
         self.register_parameter("bias", shift)
+        if sequence_parallel is not None:
+            self.sequence_parallel, self._partition = bool(sequence_parallel), {}
+            self._mark_parameters()
         if not empty.is_meta:
             self.reset_parameters()
 
@@ -70,6 +74,9 @@ class NormModule(Leaf):
                 f"the input's shape must end in normalized_shape={self.normalized_shape}; "
                 f"got {tuple(inp.shape)}"
             )
+        if (ranks := self._across) is not None:
+            gain = _splitting.replicated(gain, ranks.name, ranks.size)
+            shift = None if shift is None else _splitting.replicated(shift, ranks.name, ranks.size)
         if axes == 1:
             norm = _functional.Norm(self._KIND, gain, shift, self.eps, self.zero_centered_gamma)
             return _functional.normalize(x, norm)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from narrowcast.torch import _functional
+from narrowcast.torch import _functional, _splitting
 from narrowcast.torch.module.base import TransformerEngineBaseModule
 from narrowcast_core.checks import check_choice
 from narrowcast_core.numerics.norms import Norm
@@ -11,6 +11,7 @@ from narrowcast_core.numerics.norms import Norm
 class Normed(TransformerEngineBaseModule):
     layer_norm_weight: Tensor
     layer_norm_bias: Tensor | None
+    return_layernorm_output_gathered = False
 
     def _add_norm(
         self, size: int, eps: float, normalization: str, zero_centered: bool, returned: bool
@@ -34,3 +35,10 @@ class Normed(TransformerEngineBaseModule):
             return inp, self._norm(), None
         normed = _functional.normalize(inp, self._norm())
         return normed, None, normed
+
+    def _returned(self, normed: Tensor | None) -> Tensor | None:
+        """Call it after the product, which makes sure that the ranks agree."""
+        split = self._split() if self.return_layernorm_output_gathered else None
+        if normed is None or split is None or not split.sequence:
+            return normed
+        return _splitting.gather(normed, *split.group)  # type: ignore[no-any-return]

@@ -10,14 +10,21 @@ from torch.nn import Parameter
 
 from narrowcast.torch._host import default_device
 from narrowcast.torch._model_init import STORING
+from narrowcast.torch._overlap import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from narrowcast.torch._saving import preflight, scales
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module._microbatches import Microbatched
+from narrowcast.torch.module._parallel import SplitLayer
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.module._weights import QuantizedWeights, move
 from narrowcast.torch.tensor._tensor import QuantizedTensor, is_quantized, local
 
-__all__ = ["TransformerEngineBaseModule"]
+__all__ = [
+    "TransformerEngineBaseModule",
+    "UserBufferQuantizationMode",
+    "destroy_ub",
+    "initialize_ub",
+]
 
 _default_init = functools.partial(torch.nn.init.normal_, std=0.023)
 
@@ -56,7 +63,7 @@ class Leaf(torch.nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class TransformerEngineBaseModule(Microbatched, QuantizedWeights, Leaf):
+class TransformerEngineBaseModule(SplitLayer, Microbatched, QuantizedWeights, Leaf):
     """The base of the quantized layers, under the name that scripts test for with `isinstance`."""
 
     def __init__(
@@ -78,8 +85,15 @@ class TransformerEngineBaseModule(Microbatched, QuantizedWeights, Leaf):
         self._initializers: dict[str, Initializer | float] = {}
 
     def _add_weight(
-        self, name: str, rows: int, cols: int, init_method: Callable[[Tensor], Any] | None
+        self,
+        name: str,
+        rows: int,
+        cols: int,
+        init_method: Callable[[Tensor], Any] | None,
+        axis: int,
     ) -> None:
+        """The sizes are this rank's, and `axis` is the one that a parallel mode splits."""
+        self._note_axis(name, axis)
         self._initializers[name] = Initializer(
             _default_init if init_method is None else init_method
         )
@@ -103,8 +117,9 @@ class TransformerEngineBaseModule(Microbatched, QuantizedWeights, Leaf):
         self._initializers[name] = value
         self.register_parameter(name, Parameter(self._empty(size)))
 
-    def _add_bias(self, name: str, size: int) -> None:
+    def _add_bias(self, name: str, size: int, sharded: bool) -> None:
         """Without biases the attribute is an empty tensor, which is not saved."""
+        self._note_axis(name, 0 if sharded else None)
         if self.use_bias:
             self._add_vector(name, size, 0.0)
         else:
@@ -112,6 +127,7 @@ class TransformerEngineBaseModule(Microbatched, QuantizedWeights, Leaf):
 
     def _finish_building(self) -> None:
         del self._empty
+        self._mark_parameters()
         if not self._scaling.is_meta:
             self.reset_parameters()
 
@@ -121,7 +137,8 @@ class TransformerEngineBaseModule(Microbatched, QuantizedWeights, Leaf):
         with torch.no_grad():
             for name, initializer in self._initializers.items():
                 if isinstance(initializer, Initializer):
-                    _initialize(getattr(self, name), initializer)
+                    with self._weight_stream(name, getattr(self, name).device):
+                        _initialize(getattr(self, name), initializer)
                 elif (vector := getattr(self, name)) is not None:
                     vector.fill_(initializer)
         self._reset_state(next(self.parameters()).device)

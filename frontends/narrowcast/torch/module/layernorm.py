@@ -15,6 +15,7 @@ class LayerNorm(NormModule):
         zero_centered_gamma: `weight` starts at 0, and 1 is added to it in use.
         device: by default, the GPU if there is one. On "meta", call `reset_parameters` later.
         dtype: of the parameters; `params_dtype` is its older name.
+        sequence_parallel: marks the parameters for `distributed.sum_sequence_parallel_grads`.
     """
 
     _KIND = "layernorm"

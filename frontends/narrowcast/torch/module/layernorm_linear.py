@@ -11,7 +11,8 @@ from narrowcast.torch._host import resolve_device
 from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_dtype
 from narrowcast.torch.module._normed import Normed
 from narrowcast.torch.module._projection import Projection
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.layers.parallel import COLUMN
 
 __all__ = ["LayerNormLinear"]
 
@@ -24,6 +25,8 @@ class LayerNormLinear(Normed, Projection):
         normalization: "LayerNorm", or "RMSNorm", whose `layer_norm_bias` is None.
         zero_centered_gamma: `layer_norm_weight` starts at 0, and 1 is added to it in use.
         return_layernorm_output: also returns the norm's output, last.
+        return_layernorm_output_gathered: under sequence parallelism, with every rank's rows.
+        parallel_mode: None or "column".
 
     The other arguments are those of `Linear`.
     """
@@ -44,12 +47,22 @@ class LayerNormLinear(Normed, Projection):
         device: torch.device | str | int | None = None,
         parameters_split: Sequence[str] | Mapping[str, int] | None = None,
         fuse_wgrad_accumulation: bool = False,
+        parallel_mode: str | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        return_layernorm_output_gathered: bool = False,
         name: str | None = None,
         **compatibility: Any,
     ) -> None:
-        check_compatibility("LayerNormLinear", compatibility)
+        check_choice("after a norm, parallel_mode", parallel_mode, (None, COLUMN))
         where = resolve_device(device), resolve_dtype(params_dtype)
         super().__init__(*where, 1, bias, return_bias, fuse_wgrad_accumulation, name)
+        self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        self._set_mode(parallel_mode, compatibility)
+        check_compatibility("LayerNormLinear", compatibility)
+        self.return_layernorm_output_gathered = bool(return_layernorm_output_gathered)
         size = check_size("in_features", in_features)
         self._add_norm(size, eps, normalization, zero_centered_gamma, return_layernorm_output)
         self._add_product(in_features, out_features, parameters_split, init_method)
@@ -66,7 +79,9 @@ class LayerNormLinear(Normed, Projection):
             check_defaults("LayerNormLinear", fp8_grad=(fp8_grad, False))
         (x, norm, normed), (weights, biases) = self._start(inp), self._parts()
         added, unadded = (None, biases) if self.return_bias else (biases, None)
-        out = _functional.dense(self, x, weights, added, norm, first=is_first_microbatch)
+        out = _functional.dense(
+            self, x, weights, added, norm, first=is_first_microbatch, split=self._split()
+        )
         if fp8_output:
             out = _functional.quantized_output(self, out)
-        return self._results(out, _functional.joined(unadded), normed)
+        return self._results(out, _functional.joined(unadded), self._returned(normed))

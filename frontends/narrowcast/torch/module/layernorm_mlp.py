@@ -11,6 +11,7 @@ from narrowcast.torch import _functional
 from narrowcast.torch._host import resolve_device
 from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_dtype
 from narrowcast.torch.module._normed import Normed
+from narrowcast_core.layers.parallel import COLUMN
 from narrowcast_core.numerics import activations
 
 __all__ = ["LayerNormMLP"]
@@ -29,6 +30,8 @@ class LayerNormMLP(Normed):
         init_method, output_layer_init_method: fill `fc1_weight` and `fc2_weight`.
         return_bias: returns `fc2_bias`, unadded.
         checkpoint: holds only the input for backward, and runs the layer again there.
+        set_parallel_mode: splits `ffn_hidden_size` over `tp_group`. A rank's gated `fc1_weight` is
+            its part of the first half, then its part of the second.
 
     The other arguments are those of `LayerNormLinear`.
     """
@@ -57,22 +60,33 @@ class LayerNormMLP(Normed):
         device: torch.device | str | int | None = None,
         fuse_wgrad_accumulation: bool = False,
         checkpoint: bool = False,
+        set_parallel_mode: bool = False,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        return_layernorm_output_gathered: bool = False,
         name: str | None = None,
         **compatibility: Any,
     ) -> None:
-        check_compatibility("LayerNormMLP", compatibility)
         where = resolve_device(device), resolve_dtype(params_dtype)
         super().__init__(*where, 2, bias, return_bias, fuse_wgrad_accumulation, name)
+        self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        self._require_parallel_mode(set_parallel_mode)
+        self._set_mode(COLUMN if set_parallel_mode else None, compatibility, "fc1", "fc2")
+        check_compatibility("LayerNormMLP", compatibility)
+        self.return_layernorm_output_gathered = bool(return_layernorm_output_gathered)
         self.hidden_size = outer = check_size("hidden_size", hidden_size)
-        self.ffn_hidden_size = inner = check_size("ffn_hidden_size", ffn_hidden_size)
+        self.size_per_partition = inner = self._share("ffn_hidden_size", ffn_hidden_size)
+        self.ffn_hidden_size = inner * self.tp_size
         wide = inner * activations.from_name(activation, activation_params).branches
         self.activation, self.checkpoint = activation, bool(checkpoint)
         self._activation_params = tuple(sorted((activation_params or {}).items()))
         self._add_norm(outer, eps, normalization, zero_centered_gamma, return_layernorm_output)
-        self._add_weight("fc1_weight", wide, outer, init_method)
-        self._add_bias("fc1_bias", wide)
-        self._add_weight("fc2_weight", outer, inner, output_layer_init_method)
-        self._add_bias("fc2_bias", outer)
+        self._add_weight("fc1_weight", wide, outer, init_method, 0)
+        self._add_bias("fc1_bias", wide, True)
+        self._add_weight("fc2_weight", outer, inner, output_layer_init_method, 1)
+        self._add_bias("fc2_bias", outer, False)
         self._finish_building()
 
     def _product_name(self, weight: str) -> str:
@@ -91,6 +105,7 @@ class LayerNormMLP(Normed):
         fc1 = [self.fc1_weight], [self.fc1_bias] if self.use_bias else None
         fc2 = self.fc2_weight, self.fc2_bias if adds else None
         options: Any = {"activation_params": self._activation_params, "first": first}
+        options["split"] = self._split()
 
         def run(x: Tensor) -> Tensor:
             return _functional.mlp(self, x, *fc1, *fc2, self.activation, norm, residual, **options)
@@ -106,4 +121,4 @@ class LayerNormMLP(Normed):
     def forward(self, inp: Tensor, is_first_microbatch: bool | None = None) -> Any:
         x, norm, normed = self._start(inp)
         out = self._mlp(x, norm, is_first_microbatch, False)
-        return self._results(out, self.fc2_bias if self.use_bias else None, normed)
+        return self._results(out, self.fc2_bias if self.use_bias else None, self._returned(normed))

@@ -10,7 +10,8 @@ from narrowcast.torch import _functional
 from narrowcast.torch._host import resolve_device
 from narrowcast.torch.module._arguments import check_compatibility, resolve_dtype
 from narrowcast.torch.module._projection import Projection
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.layers.parallel import COLUMN, ROW
 
 __all__ = ["Linear"]
 
@@ -29,8 +30,16 @@ class Linear(Projection):
             `<name>_bias` for each, stacked by rows.
         fuse_wgrad_accumulation: adds the weight's gradient into `weight.main_grad`, not `.grad`.
         save_original_input: saves the input instead of its codes, for when it is kept anyway.
+        parallel_mode: "column" splits the output features over `tp_group`. "row" splits the input
+            features, and sums the ranks' outputs. The sizes that are given are those of the whole.
+        tp_size: stands for `tp_group` until `set_tensor_parallel_group`.
+        sequence_parallel: a column layer's input, and a row layer's output, are split along their
+            first axis. See `distributed.sum_sequence_parallel_grads`.
+        get_rng_state_tracker: returns the `CudaRNGStatesTracker` whose stream, `rng_tracker_name`
+            or its default one, the weight is drawn from.
         name: a label, shown in `repr`.
-        **compatibility: Transformer Engine's other arguments, at their defaults.
+        **compatibility: the `ub_` arguments, which overlap communication with the products; and
+            Transformer Engine's others, at their defaults.
     """
 
     def __init__(
@@ -46,12 +55,22 @@ class Linear(Projection):
         parameters_split: Sequence[str] | Mapping[str, int] | None = None,
         fuse_wgrad_accumulation: bool = False,
         save_original_input: bool = False,
+        parallel_mode: str | None = None,
+        tp_group: Any = None,
+        tp_size: int = 1,
+        sequence_parallel: bool = False,
+        get_rng_state_tracker: Callable[[], Any] | None = None,
+        rng_tracker_name: str | None = None,
         name: str | None = None,
         **compatibility: Any,
     ) -> None:
-        check_compatibility("Linear", compatibility)
+        check_choice("parallel_mode", parallel_mode, (None, COLUMN, ROW))
         where = resolve_device(device), resolve_dtype(params_dtype)
         super().__init__(*where, 1, bias, return_bias, fuse_wgrad_accumulation, name)
+        self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        self._set_mode(parallel_mode, compatibility)
+        check_compatibility("Linear", compatibility)
+        self.rng_tracker_name = rng_tracker_name
         self.save_original_input = bool(save_original_input)
         self._add_product(in_features, out_features, parameters_split, init_method)
         self._finish_building()
@@ -73,7 +92,13 @@ class Linear(Projection):
         weights, biases = self._parts()
         added, keep = None if self.return_bias else biases, self.save_original_input
         out = _functional.dense(
-            self, inp, weights, added, keep_input=keep, first=is_first_microbatch
+            self,
+            inp,
+            weights,
+            added,
+            keep_input=keep,
+            first=is_first_microbatch,
+            split=self._split(),
         )
         if fp8_output:
             out = _functional.quantized_output(self, out)

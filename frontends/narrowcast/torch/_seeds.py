@@ -1,4 +1,4 @@
-"""Seeds attention's dropout, so that ranks with other heads or tokens drop other weights.
+"""Seeds dropout and initial values, so that ranks with other shards draw other numbers.
 
 Ranks are often seeded alike. Each draws one number, which keeps their generators in step, and adds
 its place to it.
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 
-def _generator(device: torch.device) -> torch.Generator:
+def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
         return torch.cuda.default_generators[device.index]
     return torch.default_generator
@@ -22,7 +22,7 @@ def _drawn(device: torch.device) -> Tensor:
     if device.type != "cuda" or torch.compiler.is_compiling():
         return torch.randint(2**62, (), device="cpu")
     # The host would have to wait for a number from the GPU, but it has that generator's state.
-    generator = _generator(device)
+    generator = generator_of(device)
     generator.set_offset(generator.get_offset() + 4)
     state = generator.initial_seed(), generator.get_offset()
     return torch.tensor(hash(state) % 2**62, device="cpu")
@@ -42,7 +42,7 @@ def seeded(device: torch.device, seed: Tensor | None, *names: int) -> Iterator[N
     if seed is None:
         yield
         return
-    generator = _generator(device)
+    generator = generator_of(device)
     before = generator.get_state()
     generator.manual_seed(hash((int(seed), *names)) % 2**62)
     try:
