@@ -3,8 +3,6 @@
 It leaves NaN wherever the kernel may write nothing.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
@@ -27,14 +25,18 @@ def _seen(q, k, q_lengths, k_lengths, *, mask_type, sliding_window_length, **_):
     return seen & (keys > rows - (sliding_window_length or s))
 
 
-def _attend(seen, scale, q, k, v, bias):
-    k, v = (jnp.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+def _logits(seen, scale, q, k, bias):
+    k = jnp.repeat(k, q.shape[2] // k.shape[2], 2)
     logits = jnp.einsum("bshd,bthd->bhst", q, k, preferred_element_type=jnp.float32) * scale
     if bias.size:
         assert bias.dtype == q.dtype
         logits += jnp.broadcast_to(bias, logits.shape)
-    weights = jax.nn.softmax(logits, where=seen)
-    return jnp.einsum("bhst,bthd->bshd", weights, v.astype(jnp.float32)).astype(q.dtype)
+    return jnp.where(seen, logits, -jnp.inf)
+
+
+def _weighted(weights, v):
+    v = jnp.repeat(v, weights.shape[1] // v.shape[2], 2)
+    return jnp.einsum("bhst,bthd->bshd", weights, v.astype(jnp.float32))
 
 
 def _where(written, x):
@@ -43,15 +45,24 @@ def _where(written, x):
 
 def _forward(q, k, v, bias, q_lengths, k_lengths, *_, is_training, **how):
     seen = _seen(q, k, q_lengths, k_lengths, **how)
-    out = _where(seen.any(3), _attend(seen, how["scale"], q, k, v, bias))
-    return [out, *[jnp.zeros((len(q), q.shape[2], q.shape[1]), jnp.float32)] * is_training]
+    logits = _logits(seen, how["scale"], q, k, bias)
+    out = _where(seen.any(3), _weighted(jax.nn.softmax(logits, where=seen), v))
+    return [out.astype(q.dtype), *[jax.nn.logsumexp(logits, 3)] * is_training]
 
 
 def _backward(q, k, v, bias, q_lengths, k_lengths, *rest, **how):
-    seen = _seen(q, k, q_lengths, k_lengths, **how)
-    attend = functools.partial(_attend, seen, how["scale"])
-    dq, dk, dv, d_bias = jax.vjp(attend, q, k, v, bias)[1](rest[-1])
-    grads = [_where(seen.any(3), dq), dk, dv]
+    """As the kernel does, it trusts the log-sum-exp and the output that it is given."""
+    seen, (lse, out, grad) = _seen(q, k, q_lengths, k_lengths, **how), rest[-3:]
+    assert (lse.dtype, out.dtype, grad.dtype) == (jnp.float32, q.dtype, q.dtype)
+    rows, grad = seen.any(3), grad.astype(jnp.float32)
+    lse, mean = jnp.where(rows, lse, 0), jnp.where(rows, (grad * out).sum(3).swapaxes(1, 2), 0)
+
+    def terms(q, k, v, bias):
+        weights = jnp.exp(_logits(seen, how["scale"], q, k, bias) - lse[..., None])
+        return _weighted(weights, v), weights.sum(3)
+
+    dq, dk, dv, d_bias = jax.vjp(terms, q, k, v, bias)[1]((grad, -mean))
+    grads = [_where(rows, dq), dk, dv]
     return [*grads, jnp.where(seen, d_bias, jnp.nan)] if how["variadic_args"][1] else grads
 
 

@@ -249,7 +249,6 @@ QKV = np.ones((2, 6, 2, 4), np.float32)
         (lambda: linen.LayerNormDenseGeneral(4, axis=1), (X,), "last axis only"),
         (lambda: linen.MultiHeadAttention(3, 2, enable_rotary_pos_emb=True), (), "even; got 3"),
         (lambda: linen.DotProductAttention(2, 4), (QKV,) * 3, r"end in the axes \(4, 2\)"),
-        (lambda: linen.DotProductAttention(4, 2, context_parallel_axis="cp"), (), "'cp'"),
     ],
 )
 def test_errors(make, arguments, message):

@@ -12,14 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import sequential_vmap
 
-from narrowcast.jax import _partition
 from narrowcast.jax._host import JaxHost, device_of
 from narrowcast_backends.attention import Site, route
 from narrowcast_core.attention import plain
 from narrowcast_core.attention.call import UNBOUNDED, Call
 from narrowcast_core.attention.operands import PADDING, Operands
 from narrowcast_core.attention.visibility import as_addend, cleared, located
-from narrowcast_core.host import Array
+from narrowcast_core.host import Array, Arrays
 
 _DETERMINISTIC = re.compile(r"--xla_gpu_(deterministic|exclude_nondeterministic)_ops(?!=(false|0))")
 Result = tuple[Array, Array]
@@ -44,7 +43,7 @@ class _Arithmetic(JaxHost):
 ARITHMETIC = _Arithmetic()
 
 
-def _cudnn_obstacle(call: Call, x: Operands) -> str:
+def cudnn_obstacle(call: Call, x: Operands) -> str:
     (b, s), t = x.query.shape[:2], x.key.shape[1]
     if given := [a.shape for a in (x.hidden, x.bias) if a is not None]:
         # They become one array, which backward keeps. It must be no larger than one of them.
@@ -54,10 +53,10 @@ def _cudnn_obstacle(call: Call, x: Operands) -> str:
                 return "it would repeat the bias for each sequence, head or position"
             if given[0][2:] != (s, t):
                 return "it would make this mask dense"
-    if x.bias is not None and _partition.mesh_of((x.query, x.bias)).explicit_axes:
-        return "JAX cannot sum its gradient of a bias over Explicit mesh axes"
-    if s == 1 or t == 1:
-        return "it has no backward pass for a single query or key"
+    return "it has no backward pass for a single query or key" if s == 1 or t == 1 else ""
+
+
+def _cudnn_missing() -> str:
     try:
         from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version
 
@@ -67,9 +66,10 @@ def _cudnn_obstacle(call: Call, x: Operands) -> str:
     return ""
 
 
-def choose(call: Call, x: Operands) -> str:
-    device = device_of(x.query)
-    obstacles = (("cudnn", _cudnn_obstacle(call, x)),) if device.kind == "gpu" else ()
+def choose(call: Call, query: Array, obstacle: Callable[[], str]) -> str:
+    """`obstacle` gives any reason, in the operands or the mesh, why cuDNN cannot take the call."""
+    device = device_of(query)
+    obstacles = (("cudnn", obstacle() or _cudnn_missing()),) if device.kind == "gpu" else ()
     deterministic = bool(_DETERMINISTIC.search(os.environ.get("XLA_FLAGS", "")))
     return route(call, Site("jax", device, deterministic, obstacles))
 
@@ -106,14 +106,17 @@ def _looped_under_vmap(f: Callable[[Operands], Array]) -> Callable[[Operands], A
     return looped
 
 
-def _cudnn(call: Call, x: Operands) -> Array:
+def padded_for_cudnn(call: Call, *arrays: Array) -> Arrays:
     """Lengths are made even, since JAX refuses the backward pass of odd ones."""
-    (b, s), t = x.query.shape[:2], x.key.shape[1]
     size = -(-max(call.key_size, call.value_size) // 8) * 8
-    operands = [
-        jnp.pad(a, [(0, 0), (0, a.shape[1] % 2), (0, 0), (0, size - a.shape[3])])
-        for a in (x.query, x.key, x.value)
-    ]
+    return tuple(
+        jnp.pad(a, [(0, 0), (0, a.shape[1] % 2), (0, 0), (0, size - a.shape[3])]) for a in arrays
+    )
+
+
+def _cudnn(call: Call, x: Operands) -> Array:
+    (b, s), t = x.query.shape[:2], x.key.shape[1]
+    operands = padded_for_cudnn(call, x.query, x.key, x.value)
 
     def attend(**how: Array) -> Array:
         out = jax.nn.dot_product_attention(
@@ -147,12 +150,16 @@ def _cudnn(call: Call, x: Operands) -> Array:
     return cleared(ARITHMETIC, out, x.queries)
 
 
-def _plain(call: Call, x: Operands, rng: Array) -> Result:
+def dropping(call: Call, rng: Array) -> Callable[[Array], Array]:
     def drop(weights: Array) -> Array:
         kept = jax.random.bernoulli(rng, 1 - call.dropout, weights.shape)
         return weights * (kept / (1 - call.dropout)).astype(weights.dtype)
 
-    return plain.attend(ARITHMETIC, call, x, drop)
+    return drop
+
+
+def _plain(call: Call, x: Operands, rng: Array) -> Result:
+    return plain.attend(ARITHMETIC, call, x, dropping(call, rng))
 
 
 def _chunked(call: Call, x: Operands, rng: Array) -> Result:
@@ -169,8 +176,12 @@ def _chunked(call: Call, x: Operands, rng: Array) -> Result:
     stacks: list[Array] = []
 
     def stack(a: Array, axis: int) -> int:
-        widths = [(0, count * size - s if i == axis else 0) for i in range(a.ndim)]
-        a = jnp.pad(a, widths, "edge")  # Copies of the last query change no largest logit.
+        # Copies of the last query change no largest logit. jnp.pad would make them by slicing
+        # every axis, so that its gradient would send the batch and the heads between devices.
+        if extra := count * size - s:
+            a = jnp.concatenate(
+                [a, lax.slice_in_dim(a, s - 1, s, 1, axis).repeat(extra, axis)], axis
+            )
         a = a.reshape(*a.shape[:axis], count, size, *a.shape[axis + 1 :])
         stacks.append(jnp.moveaxis(a, axis, 0))
         return len(stacks) - 1

@@ -1,6 +1,6 @@
 """Says where the sequences lie in a batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from narrowcast.jax._attention_kernels import ARITHMETIC
+from narrowcast.jax._context_parallel import Context
 from narrowcast_core.attention.operands import PADDING, Tokens
 from narrowcast_core.attention.visibility import in_rows, in_spans
 from narrowcast_core.host import Array, Arrays
@@ -129,6 +130,38 @@ def tokens(
         )
 
     return side(0, first), side(-1, None)
+
+
+def joined(given: SequenceDescriptor, place: Context) -> SequenceDescriptor:
+    """Inside `shard_map`: with the ids and the positions of all the devices' tokens."""
+    ids, positions = (
+        tuple(ARITHMETIC.collectives.all_gather(a.T, place.group).T for a in field)
+        for field in (given.segment_ids, given.segment_pos)
+    )
+    return replace(given, segment_ids=ids, segment_pos=positions)
+
+
+def check_balanced(given: SequenceDescriptor, packed_layout: bool) -> None:
+    if (packed_layout or is_packed(given)) and not given.segment_pos:
+        raise ValueError(
+            "with context_parallel_causal_load_balanced=True, only segment_pos can say how packed "
+            "tokens were reordered; make the SequenceDescriptor with from_segment_ids_and_pos, "
+            "from ids and positions that were reordered with the tokens"
+        )
+
+
+def dealt(
+    given: SequenceDescriptor | None, sizes: tuple[int, int], bottom_right: bool, place: Context
+) -> tuple[Tokens, Tokens]:
+    """`tokens` for whole rows, in the order of the devices. `sizes` are those the caller sees."""
+    sizes = place.total(sizes[0]), place.total(sizes[1])
+    rows, columns = map(place.order, sizes)
+    if given is None:
+        return Tokens(rows[None] + bottom_right * (sizes[1] - sizes[0])), Tokens(columns[None])
+    queries, keys = tokens(given, sizes, bottom_right)
+    if given.segment_ids or not place.balanced:
+        return queries, keys
+    return queries.map(lambda a: a[:, rows]), keys.map(lambda a: a[:, columns])
 
 
 def _from_segments(given: SequenceDescriptor, bottom_right: bool) -> tuple[Tokens, Tokens]:

@@ -6,10 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 
-from narrowcast.jax import _attention_kernels, _partition, _sequences
+from narrowcast.jax import (
+    _attention_blocks,
+    _attention_kernels,
+    _attention_mesh,
+    _attention_ring,
+    _context_parallel,
+    _partition,
+    _sequences,
+)
+from narrowcast.jax._attention_mesh import Split
+from narrowcast.jax._context_parallel import (
+    Context,
+    CPStrategy,
+    ReorderStrategy,
+    inverse_reorder_causal_load_balancing,
+    reorder_causal_load_balancing,
+)
 from narrowcast.jax._sequences import SequenceDescriptor
 from narrowcast_backends.attention import last_choice
 from narrowcast_core.attention import call as checks
@@ -18,7 +33,15 @@ from narrowcast_core.attention.operands import Operands, Tokens
 from narrowcast_core.checks import check_choice
 from narrowcast_core.host import Array, Arrays, check_float
 
-__all__ = ["SequenceDescriptor", "dot_product_attention", "last_choice"]
+__all__ = [
+    "CPStrategy",
+    "ReorderStrategy",
+    "SequenceDescriptor",
+    "dot_product_attention",
+    "inverse_reorder_causal_load_balancing",
+    "last_choice",
+    "reorder_causal_load_balancing",
+]
 
 _LAYOUTS = {
     "bshd_bshd_bshd": (1, 1, 1),
@@ -49,6 +72,9 @@ def dot_product_attention(
     dropout_rng: Array = None,
     query_offset: Array = None,
     return_max_logit: bool = False,
+    context_parallel_axis: str = "",
+    context_parallel_causal_load_balanced: bool = False,
+    context_parallel_strategy: CPStrategy | str = CPStrategy.DEFAULT,
 ) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, as `[b, s, h, value size]`.
 
@@ -62,14 +88,33 @@ def dot_product_attention(
         softmax_offset: `[h]`, for `softmax_type="learnable"`.
         query_offset: a scalar or `[b]`: the position of the first query among the keys.
         return_max_logit: also return each head's largest visible logit, without a gradient.
+        context_parallel_axis: the mesh axis that splits each row's queries and keys; by default,
+            the MeshResource's `cp_resource`. Inside `shard_map`, lengths and offsets still describe
+            whole rows, and a mask or a bias has a column for every device's keys.
+        context_parallel_causal_load_balanced: the tokens, and every array with an axis of them, are
+            in the order of `reorder_causal_load_balancing`: DualChunkSwap's, unless
+            `segment_pos` says otherwise. So is the result.
     """
     q, k, v = _unpack(qkv_layout, query, key, value)
     checks.check_shapes("bshd", q.shape, k.shape, v.shape)
     checks.check_dtypes(q.dtype.name, k.dtype.name, v.dtype.name)
     (b, s, h, d), (_, t, g, e) = q.shape, v.shape
+    options = (
+        context_parallel_axis,
+        context_parallel_causal_load_balanced,
+        context_parallel_strategy,
+    )
+    place = _context_parallel.resolve(*options, q, query_offset is not None)
+    sizes = s, t
+    if place:
+        place.check_length("the query", s)
+        place.check_length("the key", t)
+        sizes = place.total(s), place.total(t)
+    logits = b, h, s, sizes[1]
     kind = checks.check_mask_type(attn_mask_type)
     given = sequence_descriptor if kind.padding or kind.arbitrary else None
-    if qkv_layout.lower().startswith("t") and given is None:
+    packed_layout = qkv_layout.lower().startswith("t")
+    if packed_layout and given is None:
         raise ValueError(
             f"qkv_layout={qkv_layout!r} needs a SequenceDescriptor and a padding mask type, "
             f"such as 'padding_causal'; got attn_mask_type={attn_mask_type!r}"
@@ -85,18 +130,26 @@ def dot_product_attention(
 
     x = Operands(q, k, v, sinks=_sinks(softmax_type, softmax_offset, h))
     if bias is not None:
-        x = x._replace(bias=_like_logits("bias", bias, (b, h, s, t)))
+        x = x._replace(bias=_like_logits("bias", bias, logits))
         check_float("bias", x.bias.dtype.name)
     if attn_bias_type == "alibi":
-        slopes = checks.alibi_slopes(np.arange(h))
-        x = x._replace(slopes=jnp.array(slopes, jnp.float32).reshape(1, h, 1, 1))
+        x = x._replace(slopes=_attention_mesh.slopes(h))
     sequences, square = "whole", s == t
     if isinstance(given, SequenceDescriptor):
-        _sequences.check(given, b, (s, t))
+        if place and place.balanced:
+            _sequences.check_balanced(given, packed_layout)
+        if place and place.local:
+            given = _sequences.joined(given, place)
+        _sequences.check(given, b, sizes)
         sequences = "packed" if _sequences.is_packed(given) else "padded"
         square = square and _sequences.is_shared(given)
     elif given is not None:
-        x, given = x._replace(hidden=_like_logits("the mask", given, (b, h, s, t)) != 0), None
+        x, given = x._replace(hidden=_like_logits("the mask", given, logits) != 0), None
+        if place and (kind.bottom_right or (packed_layout and place.balanced)):
+            raise ValueError(
+                f"under context parallelism, attn_mask_type={attn_mask_type!r} with "
+                f"qkv_layout={qkv_layout!r} needs a SequenceDescriptor in place of a mask"
+            )
         if kind.bottom_right:
             sequences, square = "padded", False
     if query_offset is not None:
@@ -116,16 +169,44 @@ def dot_product_attention(
         max_logit=bool(return_max_logit),
         empty=0 in (b, s, t),
     )
-    kernel = _attention_kernels.choose(call, x)
-    out, largest = _attend(kernel, call, x, given, query_offset, dropout_rng if dropout else None)
+    split = _attention_mesh.split_of(q, place)
+    # A block can be given any mask, and the sinks are merged in afterwards.
+    asked = call._replace(masked=True, sinks=False) if place else call
+    kernel = _attention_kernels.choose(asked, q, lambda: _cudnn_obstacle(call, x, place, split))
+    mapped = split.sequence or (kernel == "cudnn" and split.manual and not split.unknown)
+    rng = _attention_mesh.own_key(dropout_rng, q) if dropout else None
+    out, largest = _attend(
+        kernel, call, place, split if mapped else None, x, given, query_offset, rng
+    )
     return (out, largest) if return_max_logit else out
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _attend(kernel: str, call: Call, *arguments: Any) -> Any:
+def _cudnn_obstacle(call: Call, x: Operands, place: Context | None, split: Split) -> str:
+    mesh = _context_parallel.mesh_of(x.query)
+    # JAX's own rule fails in a partly manual shard_map, and on a bias under Explicit axes.
+    if split.unknown and (place or mesh.manual_axes or (call.bias_array and mesh.explicit_axes)):
+        return f"here it needs a MeshResource that says what the mesh axes {split.unknown} split"
+    if place:
+        return _attention_blocks.cudnn_obstacle(place, call, x)
+    return _attention_kernels.cudnn_obstacle(call, x)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _attend(
+    kernel: str, call: Call, place: Context | None, split: Split | None, *arguments: Any
+) -> Any:
+    def on_device(x: Operands, rng: Array) -> Any:
+        if place:
+            return _attention_ring.run(kernel, call, place, x, rng)
+        # cuDNN's call does not sum the gradient of an operand that several devices share.
+        x = _attention_mesh.alike(x) if kernel == "cudnn" else x
+        return _attention_kernels.run(kernel, call, x, rng)
+
     def attend(x: Operands, given: SequenceDescriptor | None, offset: Array, rng: Array) -> Any:
         sizes = x.query.shape[1], x.key.shape[1]
-        if given is not None:
+        if place:
+            queries, keys = _sequences.dealt(given, sizes, call.bottom_right, place)
+        elif given is not None:
             queries, keys = _sequences.tokens(given, sizes, call.bottom_right)
         else:
             queries, keys = (Tokens(jnp.arange(size, dtype=jnp.int32)[None]) for size in sizes)
@@ -133,12 +214,12 @@ def _attend(kernel: str, call: Call, *arguments: Any) -> Any:
                 offset = _sequences.mask_shift(x.hidden, sizes)
         if offset is not None:
             queries = queries._replace(position=queries.position + offset.reshape(-1, 1))
-        if call.sequences != "whole":
+        if place or call.sequences != "whole":
             x = x._replace(queries=queries, keys=keys)
-        return _attention_kernels.run(kernel, call, x, rng)
+        return _attention_mesh.per_device(split, on_device, x, rng) if split else on_device(x, rng)
 
-    split = _partition.explicit_spec(arguments[0].query)
-    out = PartitionSpec(*split[:3], None), PartitionSpec(split[2]) if call.max_logit else None
+    spec = _partition.explicit_spec(arguments[0].query)
+    out = PartitionSpec(*spec[:3], None), PartitionSpec(spec[2]) if call.max_logit else None
     return _partition.automatically(attend, arguments, out)
 
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
+from narrowcast.jax import _context_parallel
 from narrowcast.jax._layers import axes
 from narrowcast.jax._layers.base import Layer, Parameter, Parts
-from narrowcast.jax.attention import dot_product_attention
+from narrowcast.jax.attention import CPStrategy, dot_product_attention
 from narrowcast_core.attention.call import check_dropout, check_mask_type, check_window
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import Array
@@ -46,7 +47,7 @@ class DotProductAttention(Layer):
     max_segments_per_seq: int | None = 1
     context_parallel_causal_load_balanced: bool = False
     context_parallel_axis: str = ""
-    context_parallel_strategy: str = "DEFAULT"
+    context_parallel_strategy: CPStrategy | str = "DEFAULT"
     context_checkpoint_name: str = "context"
     softmax_type: str = "vanilla"
     score_mod: Any = None
@@ -57,18 +58,13 @@ class DotProductAttention(Layer):
     def __post_init__(self) -> None:
         check_defaults(
             "DotProductAttention",
-            context_parallel_causal_load_balanced=(
-                self.context_parallel_causal_load_balanced,
-                False,
-            ),
-            context_parallel_axis=(self.context_parallel_axis, ""),
-            context_parallel_strategy=(self.context_parallel_strategy, "DEFAULT"),
             score_mod=(self.score_mod, None),
             score_mod_bprop=(self.score_mod_bprop, None),
             score_mod_tensors=(self.score_mod_tensors, None),
             score_mod_bprop_tensors=(self.score_mod_bprop_tensors, None),
         )
         check_heads(self.num_attention_heads, self.num_gqa_groups, self.head_dim)
+        _context_parallel.check_options(*_context_parallel.options_of(self).values())
         check_dropout("attention_dropout", self.attention_dropout)
         check_window(self.window_size, check_mask_type(self.attn_mask_type))
 
@@ -129,5 +125,6 @@ class DotProductAttention(Layer):
             dropout_rate=0.0 if dropout_rng is None else self.attention_dropout,
             dropout_rng=dropout_rng,
             query_offset=query_offset,
+            **_context_parallel.options_of(self),
         )
         return checkpoint_name(arranged(y), self.context_checkpoint_name)

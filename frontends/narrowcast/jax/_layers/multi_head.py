@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
+from narrowcast.jax import _context_parallel
 from narrowcast.jax._layers import axes, positions
 from narrowcast.jax._layers.attention import DotProductAttention
 from narrowcast.jax._layers.base import (
@@ -37,6 +38,7 @@ _FOR_CORE = (
     "attn_bias_type",
     "window_size",
     "softmax_type",
+    *_context_parallel.OPTIONS,
 )
 """Options that `DotProductAttention` takes under the same name."""
 _OLD_NAMES = {
@@ -102,6 +104,9 @@ class MultiHeadAttention(Layer):
     output_layernorm: bool | None = None
     apply_residual_connection_post_layernorm: bool | None = None
     fuse_qkv: bool | None = None
+    context_parallel_axis: str = ""
+    context_parallel_causal_load_balanced: bool = False
+    context_parallel_strategy: _context_parallel.CPStrategy | str = "DEFAULT"
 
     def __post_init__(self) -> None:
         for old, new in _OLD_NAMES.items():
@@ -269,6 +274,8 @@ class MultiHeadAttention(Layer):
             check_size("max_decode_length", max_decode_length)
             mask, bias = (opening(given, x.shape[1], max_decode_length) for given in (mask, bias))
 
+        place = _context_parallel.of_layer(self, x, decode or query_offset is not None)
+
         def flat(y: Array, name: str) -> Array:
             return checkpoint_name(y, name).reshape(*y.shape[:2], y.shape[2] * y.shape[3])
 
@@ -287,9 +294,13 @@ class MultiHeadAttention(Layer):
         def rotate(q: Array, k: Array) -> Arrays:
             options = self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
             start = 0 if query_offset is None else query_offset
-            return (
-                positions.rotate(q, start, *options),
-                positions.rotate(k, 0 if cache is None else start, *options),
+            places = start + jnp.arange(q.shape[1]), jnp.arange(k.shape[1])
+            if cache is not None:
+                places = places[0], start + places[1]
+            if place:
+                places = positions.dealt(place, self.attn_mask_type, mask, q, k)
+            return tuple(
+                positions.rotate(*each, *options) for each in zip((q, k), places, strict=True)
             )
 
         def attend(q: Array, k: Array, v: Array) -> Array:

@@ -8,9 +8,13 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax.linen.linear import default_embed_init
+from jax.sharding import PartitionSpec
 
+from narrowcast.jax import _partition, _sequences
+from narrowcast.jax._context_parallel import Context
 from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts, check_size
 from narrowcast.jax.rope import apply_rotary_pos_emb
+from narrowcast_core.attention.call import check_mask_type
 from narrowcast_core.checks import check_choice, check_integer
 from narrowcast_core.host import Array
 
@@ -27,13 +31,51 @@ def check_rotary(size: int, windows: Any, group_method: str) -> None:
         )
 
 
-def rotate(x: Array, start: Array, windows: Sequence[float], group_method: str) -> Array:
-    """The rotary embedding of `[b, s, h, d]`, whose first token is at the position `start`."""
-    _, length, _, size = x.shape
+def _reordered(place: Context, mask_type: str, given: Any) -> tuple[Array, ...]:
+    """The positions of packed tokens, if only they tell how the tokens were reordered."""
+    kind = check_mask_type(mask_type)
+    read = (kind.padding or kind.arbitrary) and isinstance(given, _sequences.SequenceDescriptor)
+    return given.segment_pos if read and place.balanced else ()
+
+
+def dealt(place: Context, mask_type: str, given: Any, q: Array, k: Array) -> tuple[Array, Array]:
+    """Under context parallelism, the positions of the queries and of the keys."""
+    if packed := _reordered(place, mask_type, given):
+        return packed[0], packed[-1]
+    return place.places(q.shape[1]), place.places(k.shape[1])
+
+
+def dealt_bias(
+    place: Context, mask_type: str, given: Any, module: Any, length: int, bidirectional: bool
+) -> Array:
+    """Under context parallelism, a relative bias for the caller's queries and for all the keys."""
+    if _reordered(place, mask_type, given):
+        raise ValueError(
+            "the relative bias cannot follow packed tokens that were reordered for context "
+            "parallelism; set enable_relative_embedding=False, or leave the tokens in order"
+        )
+    total = place.total(length)
+    rows, columns = place.places(length)[:, None], place.order(total)[None]
+    if isinstance(module, RelativePositionBiases):  # The middle row has every distance.
+        whole = module(1, 2 * total, bidirectional, query_offset=total)
+        rows, columns = 0, total + columns - rows
+    else:
+        whole = module(total, total, bidirectional)
+    out = PartitionSpec(*_partition.explicit_spec(whole)[:2])
+    return _partition.automatically(
+        lambda a, i, j: a[:, :, i, j], (whole, jnp.asarray(rows), columns), out
+    )
+
+
+def rotate(x: Array, places: Array, windows: Sequence[float], group_method: str) -> Array:
+    """The rotary embedding of `[b, s, h, d]`, whose positions are `[s]` or `[b, s]`."""
+    size = x.shape[3]
     consecutive = group_method == "consecutive"
     scales = windows[0] * (windows[1] / windows[0]) ** (np.arange(0, size, 2) / size)
     scales = np.repeat(scales, 2) if consecutive else np.tile(scales, 2)
-    angles = (start + jnp.arange(length))[:, None] / scales.astype(np.float32)[None]
+    angles = (
+        jnp.atleast_2d(places).T[:, :, None, None] / scales.astype(np.float32)[None, None, None]
+    )
     return apply_rotary_pos_emb(x, angles.astype(jnp.float32), interleaved=consecutive)
 
 

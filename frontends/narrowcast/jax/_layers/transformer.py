@@ -9,6 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax.nn import initializers
 
+from narrowcast.jax import _context_parallel
 from narrowcast.jax._layers import axes
 from narrowcast.jax._layers.base import Child, Initializer, Layer, Parts, check_size
 from narrowcast.jax._layers.cache import Cache
@@ -17,7 +18,7 @@ from narrowcast.jax._layers.dropout import dropout
 from narrowcast.jax._layers.mlp import Activations, LayerNormMLP
 from narrowcast.jax._layers.multi_head import MultiHeadAttention
 from narrowcast.jax._layers.norm import LayerNorm, check_norm_type
-from narrowcast.jax._layers.positions import RelativePositionBiases
+from narrowcast.jax._layers.positions import RelativePositionBiases, dealt_bias
 from narrowcast_core.attention.call import check_dropout
 from narrowcast_core.checks import check_choice, check_defaults
 from narrowcast_core.host import Array
@@ -41,6 +42,7 @@ _FOR_ATTENTION = (
     "scaled_query_init",
     "window_size",
     "softmax_type",
+    *_context_parallel.OPTIONS,
 )
 
 
@@ -112,6 +114,9 @@ class TransformerLayer(Layer):
     scaled_query_init: bool = True
     window_size: Sequence[int] | None = None
     softmax_type: str = "vanilla"
+    context_parallel_axis: str = ""
+    context_parallel_causal_load_balanced: bool = False
+    context_parallel_strategy: _context_parallel.CPStrategy | str = "DEFAULT"
 
     def __post_init__(self) -> None:
         refuse_low_rank(self)
@@ -185,10 +190,14 @@ class TransformerLayer(Layer):
             parts["output_layernorm"] = Child(LayerNorm, (width,), norm)
         return parts
 
-    def _relative_bias(self, own: Mapping[str, Any], length: int, cache: Cache | None) -> Array:
+    def _relative_bias(
+        self, own: Mapping[str, Any], length: int, cache: Cache | None, place: Any, mask: Any
+    ) -> Array:
         if not self.enable_relative_embedding:
             return None
         module, bidirectional = own.get("relpos_bias", self.relative_embedding), not self._decoder
+        if place:
+            return dealt_bias(place, self.self_attn_mask_type, mask, module, length, bidirectional)
         if cache is None:
             return module(length, length, bidirectional)
         if isinstance(module, RelativePositionBiases):
@@ -235,10 +244,11 @@ class TransformerLayer(Layer):
         own = self._bind(self._parts(None if encoded is None else encoded.shape[-1]))
         attention, sequence = own[self._attention_name], 0 if self.transpose_batch_sequence else 1
         cache, length = attention._load_cache() if decode else None, x.shape[sequence]
+        place = _context_parallel.of_layer(self, x.swapaxes(sequence, 1), decode)
         self_attention = functools.partial(
             attention,
             mask=attention_mask,
-            bias=self._relative_bias(own, length, cache),
+            bias=self._relative_bias(own, length, cache, place, attention_mask),
             decode=decode,
             deterministic=deterministic,
             max_decode_length=max_decode_length,
