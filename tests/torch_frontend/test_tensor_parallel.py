@@ -45,6 +45,11 @@ def linears():
     with context("current"):
         a, b = whole(x).split([16, 32], -1)
         assert_near(part(shard(x, 0)), torch.cat([shard(a, 2), shard(b, 2)], 2), "parts")
+    whole, part = pair(te.Linear, 24, 64, parallel=column)
+    for name in "delayed", "nvfp4":
+        with context(name):
+            got, want = part(shard(x, 0), fp8_output=True), whole(x, fp8_output=True)
+        assert_near(got.dequantize(), shard(want.dequantize(), 2), name)
     for sequence, axis in (False, None), (True, 0):
         row = {"parallel_mode": "row", "sequence_parallel": sequence, "ub_overlap_rs": True}
         compare(*pair(te.Linear, 24, 40, parallel=row), "row", x, (2, axis), 40)

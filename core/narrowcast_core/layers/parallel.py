@@ -202,7 +202,7 @@ class Parallel(Linear):
             copies = Copies(ABSENT, sender.cols(host, x, saved, key))
         else:
             copies = Copies(saved, ABSENT)
-        return Whole(host, sender, copies, values, rows, key)
+        return Whole(host, sender, copies, values, rows, key, again=True)
 
     def _row_backward(
         self,

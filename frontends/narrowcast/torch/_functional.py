@@ -63,10 +63,13 @@ def plain(x: Tensor) -> Tensor:
     return x.dequantize() if isinstance(x, QuantizedTensor) else x
 
 
-def quantized_output(owner: Scaled, y: Tensor) -> Tensor:
+def quantized_output(owner: Scaled, y: Tensor, split: Split | None = None) -> Tensor:
     """`y` as the next layer would quantize it. With no recipe in force, it is left as it is."""
     key = active_key()
-    return y if key is None else _linear.as_input(_keys(owner, key)[0], y)
+    if key is None:
+        return y
+    sharded = split is not None and (split.mode == COLUMN or split.sequence)
+    return _linear.as_input(_keys(owner, key)[0], y, *(split.group if split and sharded else ()))
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -252,10 +252,15 @@ def _hold(
 
 
 @torch.compiler.allow_in_graph
-def as_input(setting: str, y: Tensor) -> Tensor:
-    """`y`, quantized as the input of a layer under that recipe."""
+def as_input(setting: str, y: Tensor, name: str | None = None, size: int = 1) -> Tensor:
+    """`y`, quantized as the input of a layer under that recipe.
+
+    If it is a shard over the group of that name, a scale for the whole tensor is shared.
+    """
     plan = device_capabilities(y.device).admit(_context.SETTINGS[setting])
-    return quantize(y, Layout.of_input(plan, torch.is_grad_enabled()))
+    layout = Layout.of_input(plan, torch.is_grad_enabled())
+    shared = all(cast.standalone().amax_block == (0, 0) for cast in layout.casts())
+    return quantize(y, layout, group=Group(name, int(size)) if name and shared else None)
 
 
 @torch.compiler.allow_in_graph

@@ -83,5 +83,5 @@ class LayerNormLinear(Normed, Projection):
             self, x, weights, added, norm, first=is_first_microbatch, split=self._split()
         )
         if fp8_output:
-            out = _functional.quantized_output(self, out)
+            out = _functional.quantized_output(self, out, self._split())
         return self._results(out, _functional.joined(unadded), self._returned(normed))

@@ -101,5 +101,5 @@ class Linear(Projection):
             split=self._split(),
         )
         if fp8_output:
-            out = _functional.quantized_output(self, out)
+            out = _functional.quantized_output(self, out, self._split())
         return self._results(out, _functional.joined(biases)) if self.return_bias else out

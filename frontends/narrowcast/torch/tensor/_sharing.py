@@ -238,7 +238,8 @@ def quantize_shard(
 def tensor_amaxes(x: Tensor, layout: Layout, group: Group) -> Arrays:
     """For each copy, its maximum over all the group's tensors."""
     matrix = x.reshape(as_matrix(tuple(x.shape)))
-    found = [HOST.run(_amax_op(cast, turned), matrix)[turned] for cast, turned in copies(layout)]
+    ops = ((_amax_op(cast.standalone(), turned), turned) for cast, turned in copies(layout))
+    found = [HOST.run(op, matrix)[turned] for op, turned in ops]
     maxima = HOST.collectives.wait(HOST.collectives.all_max(torch.cat(found), group))
     return *maxima.split(1), *[None] * (2 - len(found))
 
