@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from attention_oracle import assert_matches
 from torch_attention_support import run, tensor
+from torch_support import randn
 
 
 @functools.cache
@@ -94,3 +95,20 @@ def check(
     except Exception as error:
         error.add_note(f"{kind}, {layout}, {case}")
         raise
+
+
+def check_dropout(layer, dtype=torch.float32):
+    """Which weights a layer keeps, of two heads and 16 tokens. Backward must keep the same.
+
+    With equal logits, and a channel for each key's value, the output shows the weights.
+    """
+    split = layer.cp_group is not None
+    held = mine([0, 16]) if split else tensor(np.arange(16))
+    v = tensor(np.eye(16), dtype)[held, None, None].repeat(1, 1, 2, 1).requires_grad_()
+    out = layer(torch.zeros_like(v), torch.zeros_like(v), v).view(-1, 2, 16)
+    grad = (randn(*out.shape, seed=dist.get_rank()) * 4).round().to(dtype)
+    out.backward(grad)
+    assert set(out.float().mul(1024).round().unique().tolist()) == {0, 1024 * 2 / 16}
+    want = torch.einsum("sht,shd->thd", out.detach(), grad).cpu()
+    torch.testing.assert_close(v.grad[:, 0].cpu(), summed(want)[held.cpu()] if split else want)
+    return out > 0
