@@ -90,7 +90,13 @@ def _match_the_oracle(kinds, flash, others):
 
 
 def test_outputs_and_gradients_match_the_oracle_on_two_ranks():
-    run(2, _match_the_oracle, ["p2p", "all_gather", "a2a"], ON_FLASH[:-1], [ON_FLASH[-1], *ONLY_PLAIN])
+    run(
+        2,
+        _match_the_oracle,
+        ["p2p", "all_gather", "a2a"],
+        ON_FLASH[:-1],
+        [ON_FLASH[-1], *ONLY_PLAIN],
+    )
 
 
 def test_outputs_and_gradients_match_the_oracle_on_four_ranks():

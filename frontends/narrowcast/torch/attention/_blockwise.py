@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.torch.attention import _kernels, _ops
+from narrowcast.torch.attention import _ops
 from narrowcast.torch.attention._blocks import Backward, Forward
 from narrowcast.torch.attention._schedules import SCHEDULES, Local
 from narrowcast.torch.attention._sequences import Side, Sides, whole
@@ -68,6 +68,7 @@ _attend = _ops.declare("blockwise_attention", _forward, _backward, _fake, 2, _MO
 
 
 def attend(
+    kernel: str,
     call: Call,
     x: Operands,
     sides: Sides | None,
@@ -81,7 +82,6 @@ def attend(
     `x` is this rank's, but for its slopes and the keys' axis of its mask and bias. `sides` are the
     whole rows'. In a graph, the op waits for `after`.
     """
-    kernel = _kernels.choose(call._replace(partial=True), x.query.device)
     if sides is None:
         s, t = x.query.shape[1] * group.size, x.key.shape[1] * group.size
         sides = whole(x.query, s, t - s if call.bottom_right else 0), whole(x.key, t)

@@ -4,6 +4,7 @@ Inside, "a2a" leaves a rank all the tokens of some heads. With "a2a+p2p" it leav
 rank of a smaller ring, since neighbouring chunks join into that ring's chunks.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -126,13 +127,27 @@ def checked(cp: Context, call: Call, sides: Sides | None, q: Tensor, k: Tensor) 
     return call._replace(square=True, bottom_right=True)
 
 
-def attend_here(call: Call, x: Operands, sides: Sides | None, seed: Tensor | None) -> Result:
-    """On whole rows, by the usual kernels. A graph cannot seed those."""
-    if seed is not None and torch.compiler.is_compiling():
-        return _blockwise.attend(call, x, sides, seed)
-    kernel = _kernels.choose(call, x.query.device)
+def choose(cp: Context | None, call: Call, device: torch.device, seeded: bool) -> tuple[str, Call]:
+    """The kernel, and the call as it gets it. A graph can seed only kernels that run by blocks."""
+    partial = seeded and torch.compiler.is_compiling()
+    if cp is not None:
+        size = 1 if cp.heads is None else cp.heads.size
+        groups = call.groups // math.gcd(call.groups, size)
+        call = call._replace(heads=call.heads // size, groups=groups)
+        partial = partial or cp.keys is not None
+    if partial:
+        call = call._replace(partial=True)
+    return _kernels.choose(call, device), call
+
+
+def attend_here(
+    kernel: str, call: Call, x: Operands, sides: Sides | None, seed: Tensor | None
+) -> Result:
+    """On whole rows."""
     if seed is None:
         return _kernels.run(kernel, call, x, sides)
+    if call.partial:
+        return _blockwise.attend(kernel, call, x, sides, seed)
     with _seeds.seeded(x.query.device, seed):
         return _kernels.run(kernel, call, x, sides)
 
@@ -147,6 +162,7 @@ def _order(cp: Context, x: Tensor, side: Side | None) -> Tensor:
 def attend(
     cp: Context,
     after: Tensor | None,
+    kernel: str,
     call: Call,
     x: Operands,
     sides: Sides | None,
@@ -158,12 +174,11 @@ def attend(
         queries = _order(cp, x.query, sides and sides[0])
         orders = queries, _order(cp, x.key, sides and sides[1])
         x = _exchange.to_heads(x, heads, cp.rank % heads.size, *orders, after)
-        call = call._replace(heads=int(x.query.shape[2]), groups=int(x.key.shape[2]))
     if keys is None:
-        out, largest = attend_here(call, x, sides, seed)
+        out, largest = attend_here(kernel, call, x, sides, seed)
     else:
         schedule = "all_gather" if cp.kind == "all_gather" else "p2p"
-        out, largest = _blockwise.attend(call, x, sides, seed, schedule, keys, after)
+        out, largest = _blockwise.attend(kernel, call, x, sides, seed, schedule, keys, after)
         if largest is not None:
             largest = _wire.wait(_wire.all_gather(largest[None], keys)).amax(0)
     if heads is not None:

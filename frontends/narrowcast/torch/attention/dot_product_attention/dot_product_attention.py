@@ -222,9 +222,10 @@ class DotProductAttention(Parallel):
                 call = _context.checked(cp, call, sides, *whole)
                 attend = functools.partial(_context.attend, cp, after)
             seed = self._seed(q.device) if call.dropout else None
+            kernel, call = _context.choose(cp, call, q.device, seed is not None)
             if checkpoint_core_attention and torch.is_grad_enabled():
                 attend = functools.partial(checkpoint, attend, use_reentrant=False)
-            out, largest = attend(call, x, sides, seed)
+            out, largest = attend(kernel, call, x, sides, seed)
         out = out.transpose(0, 1) if layout == "sbhd" else out[0] if layout == "thd" else out
         return (out.flatten(-2), largest) if self.return_max_logit else out.flatten(-2)
 
