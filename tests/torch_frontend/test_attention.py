@@ -292,7 +292,7 @@ def test_state():
         ({"window_size": (-2, 0)}, r"got \(-2, 0\)"),
         ({"attention_dropout": 1.5}, "got 1.5"),
         ({"softmax_scale": math.nan}, "finite"),
-        ({"tp_size": 5}, "multiples of 5"),
+        ({"tp_size": 5}, "a multiple of tp_size=5"),
         ({"cp_group": "ring"}, "cp_group"),
     ],
 )

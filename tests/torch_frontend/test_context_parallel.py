@@ -109,7 +109,9 @@ def _costs():
     events, found, patch = [], {}, pytest.MonkeyPatch().setattr
 
     def log(owner, name, event):
-        def logged(*arguments, original=getattr(owner, name)):
+        original = getattr(owner, name)
+
+        def logged(*arguments):
             events.append(event)
             return original(*arguments)
 
@@ -119,6 +121,10 @@ def _costs():
         for rows, keys, logits in original(*arguments):
             pairs.append((int(logits[0].isfinite().sum()), logits[0].numel()))
             yield rows, keys, logits
+
+    def pack(a):
+        saved.append(a)
+        return a
 
     patch(torch_flash_model, "_sequences", counted)
     for owner, name, event in (
@@ -131,9 +137,7 @@ def _costs():
         layer, x, saved, pairs = attention(kind, 8, 4), operands(8, heads=8, groups=4), [], []
         events.clear()
         with on_kernel("varlen"):
-            keep = torch.autograd.graph.saved_tensors_hooks(
-                lambda a: saved.append(a) or a, lambda a: a
-            )  # noqa: B023
+            keep = torch.autograd.graph.saved_tensors_hooks(pack, lambda a: a)
             with Wire() as forward, keep:
                 out = layer(
                     *x, qkv_format="thd", attn_mask_type="padding_causal", cu_seqlens_q=bounds
@@ -184,10 +188,21 @@ def _frameworks_tools():
         assert step(layer, operands(0), cu_seqlens_q=bounds[0][:1])[0].shape == (0, 32)
         x[2].data[0, 0, 0] = torch.inf if dist.get_rank() == 0 else 0
         assert not layer.eval()(*x, **packed)[4].isfinite().all()
+    saved = [pickle.dumps(layer)]
+    dist.broadcast_object_list(saved)
+    assert pickle.loads(saved[0])._cp == layer._cp
+    return saved[0]
 
 
 def test_copies_checkpoints_no_tokens_and_infinities():
-    run(2, _frameworks_tools)
+    layer, x = pickle.loads(run(2, _frameworks_tools)[0]), randn(4, 1, 4, 8)
+    call = functools.partial(
+        layer, x, x[:, :, :2], x[:, :, :2], qkv_format="sbhd", attn_mask_type="causal"
+    )
+    with pytest.raises(RuntimeError, match="saved with a cp_group that is not here"):
+        call()
+    layer.set_context_parallel_group(None)
+    assert call().shape == (4, 1, 32)
 
 
 def _compiled():
@@ -220,11 +235,21 @@ def _dropout():
     tracker.set_states(states)
     assert torch.equal(first, check_dropout(layer))
     assert torch.equal(before, torch.get_rng_state())
-    return found, before
+
+    layer = te.TransformerLayer(
+        16, 16, 2, None, 1e-5, 0.5, 0, drop_path_rate=0.5, attn_input_format="thd"
+    )
+    layer.set_context_parallel_group(dist.group.WORLD, None, None)
+    x, bounds = randn(64, 16), torch.arange(0, 129, 8)
+    changed = layer(x, self_attn_mask_type="padding_causal", cu_seqlens_q=bounds) != x
+    return found, before, changed.view(16, 64)
 
 
 def test_dropout_differs_between_ranks_steps_and_blocks_and_is_the_same_in_backward():
-    (ours, state), (theirs, other) = run(2, _dropout)
+    (ours, state, changed), (theirs, other, also_changed) = run(2, _dropout)
+    assert torch.equal(changed.any(1), also_changed.any(1))  # Sequences are dropped whole.
+    assert 0 < changed.any(1).sum() < 16
+    assert not torch.equal(changed, also_changed)
     assert torch.equal(state, other)
     for a, b in zip(ours, theirs, strict=True):
         pieces = torch.stack([*a, *b]).unflatten(3, (2, 8)).permute(0, 2, 3, 1, 4).flatten(0, 2)

@@ -202,6 +202,8 @@ class TransformerLayer(Composite):
             return y * draw(total)[start : start + rows, None]
         tokens = torch.arange(start, start + rows, device=y.device)
         ends = cu_seqlens[1:].to(y.device)
+        if (cp := self.self_attention.core_attention._cp) is not None:
+            ends = ends // cp.size
         return y * draw(cu_seqlens.shape[0])[torch.searchsorted(ends, tokens, right=True)]
 
     def forward(
@@ -278,9 +280,13 @@ class TransformerLayer(Composite):
             )
 
         def dropout(y: Tensor) -> Tensor:
-            if self.sequence_parallel and (member := self._membership) is not None:
-                return dropout_of_rank(y, self.hidden_dropout, member.rank)
-            return torch.nn.functional.dropout(y, self.hidden_dropout)
+            member = self._membership if self.sequence_parallel else None
+            core = self.self_attention.core_attention
+            if member is None and core._cp is None:
+                return torch.nn.functional.dropout(y, self.hidden_dropout)
+            return dropout_of_rank(
+                y, self.hidden_dropout, core._place(member.rank if member else 0)
+            )
 
         def drop_path(y: Tensor) -> Tensor:
             return self._drop_path(y, given_or(cu_seqlens_q_padded, cu_seqlens_q))

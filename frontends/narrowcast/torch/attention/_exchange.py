@@ -82,9 +82,11 @@ def to_heads(
         return _Trade.apply(True, group, [queries], sent)[0].transpose(1, 2)  # type: ignore[no-any-return]
 
     arrays = (ready(a) for a in (x.query, x.key, x.value))
+    traded = _Trade.apply(True, group, [queries, keys, keys], *arrays)
+    hidden = None if x.hidden is None else rows(x.hidden.byte())  # Inductor cannot view a bool.
     return Operands(
-        *_Trade.apply(True, group, [queries, keys, keys], *arrays),
-        hidden=rows(x.hidden),
+        *traded,
+        hidden=None if hidden is None else hidden.bool(),
         bias=rows(x.bias),
         slopes=share(x.slopes, 1),
         sinks=share(x.sinks, 0),

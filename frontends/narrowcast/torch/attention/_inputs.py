@@ -1,7 +1,7 @@
 """Turns the optional arguments of `DotProductAttention.forward` into operands."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,9 +9,8 @@ from torch import Tensor
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch.attention import _sequences
 from narrowcast.torch.attention._sequences import Packing, Sides
-from narrowcast_core.attention.call import Call, alibi_slopes, check_broadcast, check_mask_type
+from narrowcast_core.attention.call import Call, check_broadcast, check_mask_type
 from narrowcast_core.checks import check_defaults
-from narrowcast_core.collectives import Group
 from narrowcast_core.host import check_float
 
 _HINTS = "fast_zero_fill", "pad_between_seqs"
@@ -27,15 +26,6 @@ _AT_DEFAULTS_ONLY = {
     "kv_layer": None,
     "qkv_interleave_dim": -3,
 }
-
-
-class Share(NamedTuple):
-    """Which of the heads this rank has, under tensor parallelism."""
-
-    size: int = 1
-    rank: int | None = 0
-    """None until there is a group."""
-    group: Group | None = None
 
 
 def check_keywords(arguments: Mapping[str, Any]) -> None:
@@ -118,7 +108,11 @@ def bias(given: Tensor, logits: Sequence[int]) -> Tensor:
 
 
 def slopes(
-    bias_type: str, given: Tensor | None, q: Tensor, sides: Sides | None, share: Share
+    bias_type: str,
+    given: Tensor | None,
+    q: Tensor,
+    sides: Sides | None,
+    default: Callable[[Tensor], Tensor],
 ) -> Tensor | None:
     if bias_type != "alibi":
         if given is not None:
@@ -128,13 +122,7 @@ def slopes(
         return None
     heads, count = q.shape[2], q.shape[0] if sides is None else len(sides[0].bounds) - 1
     if given is None:
-        if share.rank is None:
-            raise RuntimeError(
-                f"with tp_size={share.size}, ALiBi's slopes depend on which heads this rank has; "
-                "pass tp_group, call set_tensor_parallel_group, or give alibi_slopes"
-            )
-        every = torch.arange(heads * share.size, dtype=torch.float32, device=q.device)
-        given = alibi_slopes(every)[share.rank * heads : (share.rank + 1) * heads]
+        given = default(q)
     if given.shape != (heads,) and given.shape != (count, heads):
         raise ValueError(
             f"alibi_slopes must have shape {[heads]} or {[count, heads]}; got {list(given.shape)}"

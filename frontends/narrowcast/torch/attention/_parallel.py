@@ -1,5 +1,6 @@
-"""The groups of a `DotProductAttention`. They are held by name, so that it can be copied."""
+"""A `DotProductAttention`'s place among the ranks that share its heads or its tokens."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,63 +8,40 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowcast.torch import _seeds
-from narrowcast.torch._collectives import as_group, process_group
+from narrowcast.torch._collectives import process_group
 from narrowcast.torch.attention import _consent, _context
-from narrowcast.torch.attention._inputs import Share
-from narrowcast.torch.module._arguments import check_size
+from narrowcast.torch.module._parallel import Marked, Member, Membership
 from narrowcast.torch.module.base import Leaf
+from narrowcast_core.attention.call import alibi_slopes
 from narrowcast_core.checks import check_choice
-from narrowcast_core.layers.transformer import Heads
+from narrowcast_core.collectives import Group
 
 
-class Parallel(Leaf):
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _drawn_in_fork(device: torch.device, get_tracker: Callable[[], Any], place: int) -> Tensor:
+    return _seeds.draw(device, get_tracker, place)
+
+
+class Parallel(Member, Marked, Leaf):
     """The defaults, of one device, also serve a layer that was pickled without them."""
 
-    _share = Share()
-    _cp: _context.Context | None = None
-    _met: Tensor
-    sequence_parallel = False
-    get_rng_state_tracker: Any = None
     cp_comm_type = "p2p"
+    _cp: _context.Context | None = None
+    _cp_members: tuple[Membership | None, ...] = ()
+    _met: Tensor
 
-    def _split_heads(self, heads: Heads, tp_size: int, tp_group: Any) -> None:
-        size = check_size("tp_size", tp_size)
-        if size == 1 and tp_group is not None:
-            size = as_group(tp_group).size
-        if heads.groups % size:
-            raise ValueError(
-                f"tensor parallelism over {size} ranks shares out whole groups of heads, so "
-                f"num_attention_heads={heads.queries} and num_gqa_groups={heads.groups} must be "
-                f"multiples of {size}"
-            )
-        self._share = Share(size)
-        self.set_tensor_parallel_group(tp_group)
-
-    @property
-    def tp_size(self) -> int:
-        return self._share.size
-
-    @property
-    def tp_group(self) -> dist.ProcessGroup | None:
-        return None if self._share.group is None else process_group(self._share.group)
-
-    def set_tensor_parallel_group(self, tp_group: Any) -> None:
-        """For a layer that was built with `tp_size` alone."""
-        size = self._share.size
-        if tp_group is None:
-            self._share = Share(size, 0 if size == 1 else None)
-        elif (group := as_group(tp_group)).size == size:
-            self._share = Share(size, tp_group.rank(), group)
-        else:
-            raise ValueError(
-                f"tp_group has {group.size} ranks, but the layer has the heads of tp_size={size}; "
-                f"build it with tp_size={group.size}"
-            )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """It may have been saved by another rank, or in a run with other groups."""
+        super().__setstate__(state)
+        if groups := self.cp_group:
+            self.set_context_parallel_group(groups, cp_comm_type=self.cp_comm_type)
 
     @property
     def cp_group(self) -> Any:
-        groups = [] if self._cp is None else [process_group(group) for group in self._cp.groups]
-        return groups if len(groups) > 1 else next(iter(groups), None)
+        groups = [process_group(Group(m.name, m.size)) for m in self._cp_members if m is not None]
+        if not groups or len(groups) < len(self._cp_members):
+            return None
+        return groups if len(groups) > 1 else groups[0]
 
     def set_context_parallel_group(
         self,
@@ -83,20 +61,42 @@ class Parallel(Leaf):
         """
         check_choice("cp_comm_type", cp_comm_type, _context.KINDS)
         if cp_group is None:
-            self._cp = None
+            self._cp, self._cp_members = None, ()
         else:
             self._cp = _context.resolve(cp_group, cp_comm_type, cp_global_ranks)
+            self._cp_members = tuple(Membership(process_group(g)) for g in self._cp.groups)
             self._met = _consent.new_table()
         self.cp_comm_type = cp_comm_type
+
+    def _agree(self, cp: _context.Context, settings: dict[str, Any], arrays: list[Any]) -> Any:
+        if any(member is None for member in self._cp_members):
+            raise RuntimeError(
+                "this layer was saved with a cp_group that is not here; call "
+                "set_context_parallel_group with a group, or with None for whole sequences"
+            )
+        return _consent.check(self._met, cp.groups, {"cp_comm_type": cp.kind, **settings}, arrays)
+
+    def _slopes(self, q: Tensor) -> Tensor:
+        """ALiBi's, for this rank's heads."""
+        member, heads = self._member(), q.shape[2]
+        every = torch.arange(heads * self.tp_size, dtype=torch.float32, device=q.device)
+        first = 0 if member is None else member.rank * heads
+        return alibi_slopes(every)[first : first + heads]  # type: ignore[no-any-return]
+
+    def _place(self, rank: int) -> int:
+        """From a tensor-parallel rank, a number that no rank with other tokens has either."""
+        return rank if self._cp is None else rank * self._cp.size + self._cp.rank
 
     def _seed(self, device: torch.device) -> Tensor | None:
         """For dropout; None where the default generator serves as it is."""
         tracker = None if self.sequence_parallel else self.get_rng_state_tracker
-        place, size = self._share.rank, self._share.size
-        if place is None:
-            place = dist.get_rank() if dist.is_initialized() else 0
-        if self._cp is not None:
-            place, size = place * self._cp.size + self._cp.rank, size * self._cp.size
-        if device.type == "meta" or (size == 1 and tracker is None):
+        split = self.tp_size > 1 or (self._cp is not None and self._cp.size > 1)
+        if device.type == "meta" or (tracker is None and not split):
             return None
-        return _seeds.draw(device, tracker, place)
+        rank = 0 if self._membership is None else self._membership.rank
+        if self._membership is None and self.tp_size > 1 and dist.is_initialized():
+            rank = dist.get_rank()
+        # In a graph a fork would be a break, and the place already sets a split rank apart.
+        if tracker is None or (split and torch.compiler.is_compiling()):
+            return _seeds.draw(device, None, self._place(rank))
+        return _drawn_in_fork(device, tracker, self._place(rank))  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from narrowcast.torch._host import dtype_name, resolve_device
-from narrowcast.torch.attention import _consent, _context, _inputs, _kernels
+from narrowcast.torch.attention import _context, _inputs, _kernels
 from narrowcast.torch.attention._parallel import Parallel
 from narrowcast.torch.attention._sequences import Packing
 from narrowcast.torch.attention.inference import LAYOUTS, InferenceParams
@@ -17,7 +17,7 @@ from narrowcast.torch.module import _arguments
 from narrowcast_core.attention import call as checks
 from narrowcast_core.attention.call import Call, MaskType
 from narrowcast_core.attention.operands import Operands
-from narrowcast_core.checks import UnsupportedError, check_choice, check_flag
+from narrowcast_core.checks import UnsupportedError, check_choice
 from narrowcast_core.layers.transformer import check_heads
 
 __all__ = ["DotProductAttention"]
@@ -87,17 +87,9 @@ class DotProductAttention(Parallel):
         key_size, value_size = (_arguments.check_size("kv_channels", size) for size in sizes)
         heads = check_heads(num_attention_heads, num_gqa_groups, key_size)
         self.num_attention_heads, self.num_gqa_groups = heads.queries, heads.groups
-        self._split_heads(heads, tp_size, tp_group)
-        check_flag("sequence_parallel", sequence_parallel)
-        if not (get_rng_state_tracker is None or callable(get_rng_state_tracker)):
-            raise TypeError(
-                "get_rng_state_tracker must be a function that returns the tracker; "
-                f"got {type(get_rng_state_tracker).__name__}"
-            )
-        self.sequence_parallel, self.get_rng_state_tracker = (
-            sequence_parallel,
-            get_rng_state_tracker,
-        )
+        self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
+        own_heads = self._share("num_attention_heads", heads.queries)
+        self._share("num_gqa_groups", heads.groups)
         self.hidden_size_per_attention_head_k = key_size
         self.hidden_size_per_attention_head_v = value_size
         self.attention_dropout = checks.check_dropout("attention_dropout", attention_dropout)
@@ -110,8 +102,11 @@ class DotProductAttention(Parallel):
         self.softmax_offset: torch.nn.Parameter | None = None
         if softmax_type == "learnable":
             dtype, where = _arguments.resolve_dtype(params_dtype), resolve_device(device)
-            zeros = torch.zeros(heads.queries // self.tp_size, dtype=dtype, device=where)
+            zeros = torch.zeros(own_heads, dtype=dtype, device=where)
             self.softmax_offset = torch.nn.Parameter(zeros)
+            if self.tp_size > 1 or tp_group is not None:
+                self._partition = {"softmax_offset": 0}
+                self._mark_parameters()
 
     def reset_parameters(self) -> None:
         self._leave_meta()
@@ -188,8 +183,11 @@ class DotProductAttention(Parallel):
                 )
             cp = None
         if cp is not None:
-            arrays = q, k, v, attention_mask if kind.padding or kind.arbitrary else None, bias
-            after = self._agree(cp, call, layout, mask_type, bias_type, arrays, packing)
+            mask = attention_mask if kind.padding or kind.arbitrary else None
+            settings = self._settings(call, layout, mask_type, bias_type, q, k, v, bias)
+            after = self._agree(
+                cp, settings, [q, k, v, mask, bias, *packing[0][:2], *packing[1][:2]]
+            )
             whole = _context.as_whole(cp, q), _context.as_whole(cp, k)
             _context.check_sizes(cp, call, *whole)
         if cache is None:
@@ -207,7 +205,7 @@ class DotProductAttention(Parallel):
             v,
             hidden=_inputs.hidden(attention_mask, shape, q.device) if kind.arbitrary else None,
             bias=None if bias is None else _inputs.bias(bias, shape),
-            slopes=_inputs.slopes(bias_type, alibi_slopes, q, sides, self._share),
+            slopes=_inputs.slopes(bias_type, alibi_slopes, q, sides, self._slopes),
             sinks=self._sinks(q),
         )
         if any(n == 0 for n in shape):
@@ -229,19 +227,12 @@ class DotProductAttention(Parallel):
         out = out.transpose(0, 1) if layout == "sbhd" else out[0] if layout == "thd" else out
         return (out.flatten(-2), largest) if self.return_max_logit else out.flatten(-2)
 
-    def _agree(
-        self,
-        cp: _context.Context,
-        call: Call,
-        layout: str,
-        mask_type: str,
-        bias_type: str,
-        arrays: tuple[Any, ...],
-        packing: tuple[Packing, Packing],
-    ) -> Tensor | None:
-        learned = [x is not None and x.requires_grad for x in (*arrays[:3], arrays[4])]
-        settings = {
-            "cp_comm_type": cp.kind,
+    def _settings(
+        self, call: Call, layout: str, mask_type: str, bias_type: str, *learned: Tensor | None
+    ) -> dict[str, Any]:
+        """What the ranks of a context-parallel group must have in common, besides shapes."""
+        wanted = any(x is not None and x.requires_grad for x in (*learned, self.softmax_offset))
+        return {
             "qkv_format": layout,
             "dtype": call.dtype,
             "attn_mask_type": mask_type,
@@ -249,17 +240,14 @@ class DotProductAttention(Parallel):
             "core_attention_bias_type": bias_type,
             "softmax_type": self.softmax_type,
             "return_max_logit": call.max_logit,
-            "need for gradients": torch.is_grad_enabled() and any(learned),
+            "need for gradients": wanted and torch.is_grad_enabled(),
         }
-        return _consent.check(
-            self._met, cp.groups, settings, [*arrays, *packing[0][:2], *packing[1][:2]]
-        )
 
     def _operands(self, layout: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """Checked, cast as `torch.autocast` says, and viewed as `[b, s, heads, size]`."""
         check_choice("qkv_format", layout, LAYOUTS)
         checks.check_shapes(layout, q.shape, k.shape, v.shape)
-        size = self._share.size
+        size = self.tp_size
         h, g = self.num_attention_heads // size, self.num_gqa_groups // size
         d, e = self.hidden_size_per_attention_head_k, self.hidden_size_per_attention_head_v
         if q.shape[-2:] != (h, d) or v.shape[-2:] != (g, e):
@@ -292,8 +280,8 @@ class DotProductAttention(Parallel):
             bottom_right = self.bottom_right_diagonal
         return Call(
             dtype_name(q.dtype),
-            self.num_attention_heads // self._share.size,
-            self.num_gqa_groups // self._share.size,
+            self.num_attention_heads // self.tp_size,
+            self.num_gqa_groups // self.tp_size,
             self.hidden_size_per_attention_head_k,
             self.hidden_size_per_attention_head_v,
             self.softmax_scale,
