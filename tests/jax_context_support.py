@@ -46,11 +46,21 @@ def sent(compiled):
     return counts
 
 
+def _mapped(attend, size):
+    def mapped(*operands):
+        parts = (a.reshape(len(a), size, -1, *a.shape[2:]) for a in operands[:3])
+        each = jax.vmap(lambda *a: attend(*a, *operands[3:]), 1, 1, axis_name="c")
+        out, largest = each(*parts)
+        return jax.lax.collapse(out, 1, 3), largest[:, 0]
+
+    return mapped
+
+
 def run(case, how="auto", order="", strategy="ring", packed=0, dtype=np.float32, **sizes):
     """What `assert_matches` takes, and the compiled step.
 
-    `how` is "auto", "explicit", "manual", "partly" manual, or "unnamed" for no MeshResource.
-    `packed` is the length of one row for all the sequences.
+    `how` is "auto", "explicit", "manual", "partly" manual, "unnamed" for no MeshResource, or
+    "mapped" for `vmap` on one device. `packed` is the length of one row for all the sequences.
     """
     (q, k, v, bias, sinks), grad, hidden = case.arrays()
     d, c, t = (name if name in sizes else None for name in "dct")
@@ -102,6 +112,9 @@ def run(case, how="auto", order="", strategy="ring", packed=0, dtype=np.float32,
 
         ends = {"in_specs": specs, "out_specs": (specs[0], P(t))}
         attend = jax.shard_map(attend, axis_names=names, **jax.tree.map(within, ends))
+
+    if how == "mapped":
+        attend, sizes = _mapped(attend, size), dict.fromkeys(sizes, 1)
 
     def step(grad, *operands):
         *floats, given = operands

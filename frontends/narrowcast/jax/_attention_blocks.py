@@ -89,7 +89,8 @@ def schedule(kernel: str, place: Context, call: Call, x: Operands, step: int) ->
         return found
     # The plain form reads its mask from the tokens, and takes a chunk of queries at a time.
     _, _, tall, width, _, live = found[0]
-    rows, columns = (jnp.concatenate([each[side] for each in found]) for side in (0, 1))
+    rows = jnp.concatenate([each.rows for each in found])
+    columns = jnp.concatenate([each.columns for each in found])
     height = _divisor(tall, plain.CHUNK)
     chunks = jnp.arange(0, tall, height)
     rows, columns = (rows[:, None] + chunks[None]).ravel(), columns.repeat(len(chunks))
@@ -136,16 +137,18 @@ def attend(kernel: str, call: Call, mask: str, x: Operands, rng: Array) -> tuple
     if kernel != "cudnn":
         return blocks.attend(ARITHMETIC, call, x, dropping(call, rng))
 
-    @sequential_vmap
     def fused(operands: Arrays, seen: Array) -> Any:
         how = {"scale": call.scale, "mask_type": _mask_type(mask), "return_residual": True}
         return _cudnn().dot_product_attention(*operands, mask=seen, **how)
 
-    operands, blind = padded_for_cudnn(call, x.query, x.key, x.value), jnp.zeros((1, 1, 1), bool)
+    operands = padded_for_cudnn(call, x.query, x.key, x.value)
+    seen, blind = None, jnp.zeros((1, 1, 1), bool)
     if mask == "dense":  # The result of a row that sees nothing is undefined, so it sees all.
         seen = _seen(call, x)
         blind = ~seen.any(3)
-    out, lse = fused(operands, seen | blind[..., None] if mask == "dense" else None)
+        seen |= blind[..., None]
+    # As for a whole call, JAX's own batching rule cannot be trusted.
+    out, lse = sequential_vmap(fused)(operands, seen)
     blind, lse = blind.swapaxes(1, 2), lse.swapaxes(1, 2)
     out = jnp.where(blind[..., None], 0, out[..., : call.value_size])
     return Partial(out, jnp.where(blind, -jnp.inf, lse)), None
@@ -158,7 +161,6 @@ def gradients(
     if kernel != "cudnn":
         return blocks.gradients(ARITHMETIC, call, x, merged, grad, dropping(call, rng))
 
-    @sequential_vmap
     def fused(operands: Arrays, seen: Array, lse: Array) -> Any:
         cudnn, unused, (q, k, v, out, grad) = _cudnn(), jnp.zeros(0, call.dtype), operands
         bias = unused if seen is None else cudnn.combine_bias_and_mask(None, seen, q.dtype)
@@ -178,5 +180,5 @@ def gradients(
 
     operands = padded_for_cudnn(call, x.query, x.key, x.value, merged.out, grad)
     lse = jnp.where(merged.lse == -jnp.inf, 0, merged.lse).swapaxes(1, 2)
-    found = fused(operands, _seen(call, x) if mask == "dense" else None, lse)
+    found = sequential_vmap(fused)(operands, _seen(call, x) if mask == "dense" else None, lse)
     return *(d[..., : a.shape[3]] for d, a in zip(found, x[:3], strict=True)), None

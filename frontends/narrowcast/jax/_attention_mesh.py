@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax._src.mesh import thread_resources
 from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _mesh, _partition
@@ -50,7 +51,7 @@ def _data_axes() -> Names:
 def split_of(query: Array, context: Context | None) -> Split:
     mesh, typed = mesh_of(query), _partition.explicit_spec(query)
     resource = _mesh.global_mesh_resource()
-    free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    free = [name for name in mesh.axis_names if not bound_size(name)]
     sequence = (context.group.name,) if context and not context.local else ()
     taken = set(sequence)
 
@@ -132,7 +133,10 @@ def per_device(split: Split, attend: Callable[..., Any], x: Operands, rng: Array
             specs(x.sinks, heads),
         )
     )
-    mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=split.manual)
+    # Under the older `with mesh:`, nothing else may tell `jit` which devices to use.
+    devices = thread_resources.env.physical_mesh
+    on = devices if not devices.empty and devices.abstract_mesh == mesh else mesh
+    mapped = functools.partial(jax.shard_map, mesh=on, axis_names=split.manual)
     inputs = given, PartitionSpec()
     forward = mapped(local, in_specs=inputs, out_specs=(rows, PartitionSpec(heads)))
     if not mesh.manual_axes:

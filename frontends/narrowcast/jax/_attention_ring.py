@@ -59,15 +59,15 @@ class _Ring:
 
     def _visits(self, x: Operands) -> Iterator[Operands]:
         """`x` with each device's keys, its own first. No fetch waits for a product."""
-        group, length, pair = self.place.group, x.key.shape[1], (x.key, x.value)
+        group, length, pair = self.place.group, x.key.shape[1], [x.key, x.value]
         if not self.place.ring:
             gathered = [_WIRE.all_gather(a[None], group) for a in pair]
         for step in range(group.size):
             owner = self._owner(step)
             if step and self.place.ring:
-                pair = tuple(_WIRE.shift(a, group) for a in pair)
+                pair = [_WIRE.shift(a, group) for a in pair]
             elif step:
-                pair = tuple(lax.dynamic_index_in_dim(a, owner, 0, False) for a in gathered)
+                pair = [lax.dynamic_index_in_dim(a, owner, 0, False) for a in gathered]
             theirs = x.along_keys(_part(owner * length, length))
             yield theirs._replace(key=pair[0], value=pair[1])
 
@@ -153,7 +153,7 @@ class _Ring:
     def __call__(self, x: Operands, rng: Array) -> Result:
         attend = jax.custom_vjp(lambda x, rng: self.forward(x, rng)[0])
         attend.defvjp(self.forward, self.backward)
-        return attend(x, rng)  # type: ignore[no-any-return]
+        return attend(x, rng)
 
 
 def run(kernel: str, call: Call, place: Context, x: Operands, rng: Array) -> Result:

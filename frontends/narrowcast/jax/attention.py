@@ -176,7 +176,14 @@ def dot_product_attention(
     mapped = split.sequence or (kernel == "cudnn" and split.manual and not split.unknown)
     rng = _attention_mesh.own_key(dropout_rng, q) if dropout else None
     out, largest = _attend(
-        kernel, call, place, split if mapped else None, x, given, query_offset, rng
+        kernel,
+        call,
+        place,
+        split if mapped and not call.empty else None,
+        x,
+        given,
+        query_offset,
+        rng,
     )
     return (out, largest) if return_max_logit else out
 
