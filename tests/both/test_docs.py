@@ -85,7 +85,12 @@ def run_example(folder, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/[!_]*.py")))
+TESTED_ELSEWHERE = {"encoder"}
+
+
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in ROOT.glob("examples/[!_]*.py")} - TESTED_ELSEWHERE)
+)
 def test_examples_run(name, run_example, capsys):
     arguments, expected = EXAMPLES[name]
     run_example(name, arguments)

@@ -7,6 +7,7 @@ require("jax", "jax", "flax", "optax")
 from narrowcast.jax import (
     activation,
     attention,
+    cpp_extensions,
     dense,
     flax,
     layernorm,
@@ -32,6 +33,7 @@ __all__ = [
     "activation",
     "attention",
     "autocast",
+    "cpp_extensions",
     "dense",
     "flax",
     "fp8_autocast",
