@@ -71,6 +71,9 @@ class Host(Protocol):
     def settle(self, x: Array) -> Array:
         """`x`, rounded to its dtype: a compiler may not regroup or widen arithmetic across it."""
 
+    def after(self, x: Array, other: Array) -> Array:
+        """`x`, of which a compiler may make no use until it has computed `other`."""
+
     def column_sums(self, x: Array, dtype: str) -> Array:
         """Summed in fp32, as `dtype`."""
 

@@ -71,28 +71,16 @@ class GatheredRows:
 
     Scales that span the rows stay at home, since they came from an amax of the whole. A delayed
     scale came from each device's own state, so it is compared, and is NaN if they differ.
-
-    `again` is for backward's gather of what forward gathered. It goes as a vector, or a compiler
-    would take the two for one, and hold the whole in between.
     """
 
     def __init__(
-        self,
-        host: Host,
-        group: Group,
-        cast: Cast | None,
-        operand: Arrays,
-        chunks: int = 1,
-        again: bool = False,
+        self, host: Host, group: Group, cast: Cast | None, operand: Arrays, chunks: int = 1
     ) -> None:
         self._host, self._group, self._cast, self._local = host, group, cast, operand
         gather, lines = host.collectives.all_gather, _lines(host, cast, operand)
         self._scales = gather(operand[1], group) if cast and cast.delayed else None
         spans = _spans(cast, operand[0].shape[0], chunks)
-        self._started = [
-            [(gather(x.reshape(-1) if again else x, group), x.shape) for x in chunk]
-            for chunk in ([x[span] for x in lines] for span in spans)
-        ]
+        self._started = [[gather(x[span], group) for x in lines] for span in spans]
         self._arrived: list[list[Array]] = []
 
     @functools.cached_property
@@ -103,9 +91,7 @@ class GatheredRows:
 
     def _chunk(self, index: int) -> list[Array]:
         if index == len(self._arrived):
-            wait, ranks = self._host.collectives.wait, self._group.size
-            chunk = self._started[index]
-            self._arrived.append([wait(x).reshape(ranks * m, n) for x, (m, n) in chunk])
+            self._arrived.append([self._host.collectives.wait(x) for x in self._started[index]])
         return self._arrived[index]
 
     def times(self, product: Times) -> Array:

@@ -177,7 +177,7 @@ class Parallel(Linear):
         # The input travels during the first product, and the input's gradient during the second.
         dx = dw = whole = None
         if self.dw and self.split.sequence:
-            whole = self._gather_input(host, x, saved[:3], g.shape[0] // self.split.group.size, key)
+            whole = self._gather_input(host, x, saved[:3], g, key)
         if self.dx:
             times = self._input_gradient(host, w, saved[3:], features, key)
             lhs, chunks = g.side(bool(self._dgrad), 0), 1 if self.dw else self.split.chunks
@@ -194,15 +194,18 @@ class Parallel(Linear):
             dw = self._weight_gradient(host, g.side(bool(self._wgrad), 1), rhs, into)
         return dx() if dx else None, dw, g.db
 
-    def _gather_input(self, host: Host, x: Arrays, saved: Arrays, rows: int, key: Array) -> Whole:
+    def _gather_input(self, host: Host, x: Arrays, saved: Arrays, g: Gradient, key: Array) -> Whole:
+        """Only once `g` has come, or a compiler would gather in forward, and hold the whole."""
+        rows, (cue, *_) = g.shape[0] // self.split.group.size, g.side(bool(self._wgrad), 1)
         sender, copies, values = self._sender(rows), Copies(ABSENT, ABSENT), None
         if self._sends_values(sender):
             values = self._original(host, INPUT, x) if self.reads_input else saved[0]
-        elif self._wgrad:
-            copies = Copies(ABSENT, sender.cols(host, x, saved, key))
+            values = host.after(values, cue)
         else:
-            copies = Copies(saved, ABSENT)
-        return Whole(host, sender, copies, values, rows, key, again=True)
+            *travelling, whole = sender.cols(host, x, saved, key) if self._wgrad else saved
+            copy = *(host.after(array, cue) for array in travelling), whole
+            copies = Copies(ABSENT, copy) if self._wgrad else Copies(copy, ABSENT)
+        return Whole(host, sender, copies, values, rows, key)
 
     def _row_backward(
         self,

@@ -102,16 +102,15 @@ class Whole:
         rows: int,
         key: Array,
         chunks: int = 1,
-        again: bool = False,
     ) -> None:
         self._host, self._whole, self._key, group = host, sender.whole, key, sender.group
         (first, second), self._turns = sender.casts, sender.turns
         self._rows = self._values = self._cols = None
         if copies.rows[0] is not None:
-            self._rows, chunks = GatheredRows(host, group, first, copies.rows, chunks, again), 1
+            self._rows, chunks = GatheredRows(host, group, first, copies.rows, chunks), 1
         if values is not None:
             chunks = 1 if self._whole.casts[0] else chunks
-            self._values = GatheredRows(host, group, None, (values,), chunks, again)
+            self._values = GatheredRows(host, group, None, (values,), chunks)
         if second and copies.cols[0] is not None:
             self._cols = GatheredColumns(host, group, second, copies.cols, rows)
 

@@ -94,6 +94,9 @@ class _Arithmetic:
     def settle(self, x: Array) -> Array:
         return lax.optimization_barrier(x)
 
+    def after(self, x: Array, other: Array) -> Array:
+        return lax.optimization_barrier((x, other))[0]
+
     def column_sums(self, x: Array, dtype: str) -> Array:
         return x.sum(0, dtype=jnp.float32).astype(dtype)
 

@@ -148,6 +148,9 @@ class TorchHost:
     def settle(self, x: Tensor) -> Tensor:
         return x
 
+    def after(self, x: Tensor, other: Tensor) -> Tensor:
+        return x
+
     def column_sums(self, x: Tensor, dtype: str) -> Tensor:
         wide = torch.float32 if dtype == "float32" else None
         return self.astype(x.contiguous().sum(0, dtype=wide), dtype)

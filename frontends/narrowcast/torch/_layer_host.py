@@ -160,9 +160,18 @@ accumulate = _define(
     _receipt,
     _UNSAFE,
 )
+_after = _define(
+    "after",
+    "(Tensor x, Tensor other) -> Tensor",
+    lambda x, _: x.clone(memory_format=torch.contiguous_format),
+    lambda x, _: x.new_empty(x.shape),
+)
 
 
 class LayerHost(TorchHost):
+    def after(self, x: Tensor, other: Tensor) -> Tensor:
+        return x if is_real(x) else _after(x, other)  # type: ignore[no-any-return]
+
     def run(self, op: Op, *arrays: Any) -> Arrays:
         if is_eager(arrays[0]):
             return execute(op, arrays)
