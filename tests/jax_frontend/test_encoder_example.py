@@ -3,9 +3,11 @@
 import re
 import runpy
 
+import jax
 import pytest
 
-from support import ROOT
+from jax_support import layer, quantizers
+from support import ROOT, normal
 
 
 @pytest.fixture
@@ -28,6 +30,12 @@ def test_it_learns_in_fp8(encoder, capsys):
     assert "f8_e4m3" in printed
     first, last, validation = map(float, re.findall(r"loss (\S+),", printed))
     assert max(last, validation) < first / 2
+
+
+def test_nvfp4_shows_in_a_jaxpr():
+    """Transformer Engine's form of the example looks for FP8 there under every recipe."""
+    x = normal(16, 16)
+    assert "f8_e4m3" in str(jax.make_jaxpr(layer)(x, x, None, quantizers("nvfp4")))
 
 
 def test_bad_input(encoder, tmp_path):

@@ -74,8 +74,8 @@ def from_amax(host: Host, cast: Cast, amax: Array, tensor_amax: Array, dtype: st
 
 def decode(host: Host, cast: Cast, scale: Array) -> Array:
     """Stored scales, to fp32 `[block rows, block columns]`."""
-    if cast.scale == "nvfp4":
-        return elements.decode(host, scale, E4M3)
+    if cast.scale == "nvfp4":  # Through their own dtype, which scripts look for in a jaxpr.
+        return host.astype(host.bitcast(scale, E4M3.dtype), "float32")
     if cast.byte_scales:
         return host.take(host.constant(E8M0_VALUES, "float32", scale), scale)
     return scale.T if cast.scales_transposed else scale
