@@ -1,7 +1,7 @@
 """Reads a quantized tensor as the matrix that a product needs, without rounding it again."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,16 +21,33 @@ def matrix(x: Any, rows: Sequence[int], cols: Sequence[int], transposed: bool) -
 
     It cannot stay so if it is a stack, or if its Hadamard transform runs the other way.
     """
+    shape = _joined(x, rows, cols)
+    return reshaped(ordered(x, rows, cols, transposed), lambda array: array.reshape(shape))
+
+
+def ordered(x: Any, rows: Sequence[int], cols: Sequence[int], transposed: bool) -> Any:
+    """As `matrix`, but an array, or a handle, only has its axes put in order."""
     order = [*rows, *cols]
-    shape = tuple(math.prod(x.shape[axis] for axis in axes) for axes in (rows, cols))
     if is_quantized(x) and not x._stack:
         q = _turned(x._checked(), list(rows), list(cols), transposed)
         if q is None and not x.cast.hadamard:
             q = _regrouped(x, order, 0, len(rows), transposed)
         if q is not None:
-            handle = None if x._handle is None else x._handle.transpose(order).reshape(shape)
-            return replace(q, _spec=Spec(shape, x._spec.dtype), _split=1, _handle=handle)
-    return (x.dequantize() if is_quantized(x) else x).transpose(order).reshape(shape)
+            handle = None if x._handle is None else x._handle.transpose(order)
+            spec = Spec(_joined(x, rows, cols), x._spec.dtype)
+            return replace(q, _spec=spec, _split=1, _handle=handle)
+    return (x.dequantize() if is_quantized(x) else x).transpose(order)
+
+
+def reshaped(x: Any, reshape: Callable[[Array], Array]) -> Any:
+    """For what `ordered` gave."""
+    if is_quantized(x):
+        return replace(x, _handle=reshaped(x._handle, reshape))
+    return None if x is None else reshape(x)
+
+
+def _joined(x: Any, *sides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(x.shape[axis] for axis in axes) for axes in sides)
 
 
 def batch_first(x: Any, batch: Sequence[int]) -> Any:

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from narrowcast.jax import _divide, _ffi, _partition
+from narrowcast.jax import _divide, _ffi, _partition, _rules
 from narrowcast.jax._collectives import JaxCollectives
+from narrowcast.jax._folded import Folded, as_folded
+from narrowcast.jax._split_op import SplitOp, operand_specs
 from narrowcast_backends import dispatch, reference
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.capabilities import Capabilities, canonical_arch
@@ -104,9 +106,12 @@ class _Arithmetic:
         return lax.logistic(x)
 
     def dot(self, a: Array, b: Array, dtype: str, bias: Array = None) -> Array:
-        exact = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
-        y = lax.dot_general(a, b, _LAST_AXES, exact, jnp.float32)
+        y = self._contract(a, b, _LAST_AXES[0])
         return (y if bias is None else y + bias[None]).astype(dtype)
+
+    def _contract(self, a: Array, b: Array, axes: Any) -> Array:
+        exact = lax.Precision.HIGHEST if a.dtype == jnp.float32 else None
+        return lax.dot_general(a, b, (axes, ((), ())), exact, jnp.float32)
 
     def scaled_dot(
         self,
@@ -134,22 +139,46 @@ class _ShardHost(_Arithmetic):
         return self._dispatcher.route(op, self.specs(arrays), self._device)(self, arrays)
 
 
-def _on_kernels(op: Op, host: _ShardHost, *arrays: Array) -> Arrays:
-    def whole(*arrays: Array) -> Arrays:
-        # JAX takes the results of a custom call to be the same on every device.
-        varying = _partition.varying_axes(*arrays)
-        return tuple(_partition.vary(x, varying) for x in host.run(op, *arrays))
+class _PlainHost(_Arithmetic):
+    def run(self, op: Op, *arrays: Array) -> Arrays:
+        return reference.route(op)(self, arrays)
 
+
+def can_be_split() -> bool:
+    """Whether XLA's partitioner has any say in what is being traced."""
     mesh = jax.sharding.get_abstract_mesh()
-    if jax.device_count() == 1 or (mesh.manual_axes and mesh.are_all_axes_manual):
-        return whole(*arrays)
-    if mesh.manual_axes:
-        # Partitioning rules do not work inside a partly manual `shard_map`, so it gathers.
-        rest, gathered = set(mesh.axis_names) - set(mesh.manual_axes), PartitionSpec()
-        return tuple(
-            jax.shard_map(whole, in_specs=gathered, out_specs=gathered, axis_names=rest)(*arrays)
+    return jax.device_count() > 1 and not (mesh.manual_axes and mesh.are_all_axes_manual)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def run_by_rule(
+    op: Op, dispatcher: Dispatcher, device: Device, tight: bool, *arrays: Folded | None
+) -> tuple[Folded | None, ...]:
+    """Runs `op` on each device's shards, wherever XLA puts them. See `SplitOp` for `tight`."""
+    whole, host = SplitOp.of(op, arrays, tight), _ShardHost(dispatcher, device)
+    varying = _partition.varying_axes(*arrays)
+    carriers = [
+        _partition.vary(host.bitcast(x, place.carrier), varying)
+        for x, place in zip(jax.tree.leaves(arrays), whole.operands, strict=True)
+    ]
+    run = _rules.partitioned(whole, host)
+    if dispatcher.route(op, operand_specs(arrays, tight), device) == reference.route(op):
+        found = run(*carriers)
+    else:
+        found = _unless_on_cpu(device, run, _rules.partitioned(whole, _PlainHost()), carriers)
+    results: list[Folded | None] = [None] * whole.arity[1]
+    for x, place in zip(found, whole.results, strict=True):
+        results[place.index] = Folded(
+            x, place.folds, False, place.dtype if place.dtype != place.carrier else None
         )
-    return _partition.partitioned(op, host.specs(arrays), host, _partition.mesh_of(arrays))(*arrays)
+    return tuple(results)
+
+
+def _unless_on_cpu(device: Device, kernels: Any, plain: Any, arrays: Sequence[Array]) -> Any:
+    """A traced function may yet be given arrays that live on the CPU."""
+    if device.kind == "cpu":
+        return kernels(*arrays)
+    return lax.platform_dependent(*arrays, cpu=plain, default=kernels)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -158,15 +187,18 @@ def _run(op: Op, dispatcher: Dispatcher, device: Device, *arrays: Array) -> Arra
     varying = _partition.varying_axes(*arrays)
     arrays = tuple(_partition.vary(x, varying) for x in arrays)
 
+    def kernels(*arrays: Array) -> Arrays:
+        # JAX takes the results of a custom call to be the same on every device.
+        return tuple(_partition.vary(x, varying) for x in host.run(op, *arrays))
+
     def run(*arrays: Array) -> Arrays:
-        plain = reference.route(op)
-        if dispatcher.route(op, host.specs(arrays), device) == plain:
-            return plain(host, arrays)  # XLA partitions and batches its own operations.
-        kernels = functools.partial(_on_kernels, op, host)
-        if device.kind == "cpu":
-            return kernels(*arrays)
-        # A traced function may yet be given arrays that live on the CPU.
-        return lax.platform_dependent(*arrays, cpu=lambda *xs: plain(host, xs), default=kernels)  # type: ignore[no-any-return]
+        plain = functools.partial(_PlainHost().run, op)
+        if dispatcher.route(op, host.specs(arrays), device) == reference.route(op):
+            return plain(*arrays)  # XLA partitions and batches its own operations.
+        if can_be_split():
+            results = run_by_rule(op, dispatcher, device, False, *map(as_folded, arrays))
+            return tuple(x and host.bitcast(x.array, x.dtype) for x in results)
+        return _unless_on_cpu(device, kernels, plain, arrays)  # type: ignore[no-any-return]
 
     return _partition.automatically(run, arrays, _explicit_results(op, host.specs(arrays), arrays))  # type: ignore[no-any-return]
 

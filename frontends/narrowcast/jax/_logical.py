@@ -1,9 +1,22 @@
 """Transformer Engine's logical axis names, and the mesh axes that they stand for."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
 
-from narrowcast.jax._mesh import global_mesh_resource, is_active
+from flax.linen import get_logical_axis_rules, logical_to_mesh_axes
+
+from narrowcast.jax._mesh import (
+    Entry,
+    MeshResource,
+    check_axes,
+    current_mesh,
+    global_mesh_resource,
+    is_active,
+    names_in,
+)
+
+Logical: TypeAlias = Sequence[Any] | None
+"""For each axis of an array: a logical name, several that split it together, or None."""
 
 BATCH_AXES = "nvte_batch"
 SEQLEN_AXES = "nvte_seqlen"
@@ -55,3 +68,39 @@ def extend_logical_axis_rules(rules: Iterable[tuple[str, Any]]) -> tuple[tuple[s
     named = {name for name, _ in given}
     own = (rule for rule in _own_rules().items() if rule[0] not in named)
     return *((name, axes) for name, axes in given), *own
+
+
+def resolve(axes: Logical) -> list[Entry]:
+    """The mesh axes for each name; nothing at all unless there is a mesh, and a rule that applies.
+
+    Flax's rules come first. A name that has none is left to the partitioner, and so is a batch that
+    they do not split.
+    """
+    mesh = current_mesh()
+    if not axes or mesh.empty:
+        return []
+    if isinstance(axes, str):
+        raise TypeError(f"logical axes are a tuple, with a name for each axis; got {axes!r}")
+    resource, rules = global_mesh_resource(), list(get_logical_axis_rules())
+    if resource != MeshResource():
+        rules = list(extend_logical_axis_rules(rules))
+    flat = [name for each in axes for name in names_in(each)]
+    known = {name for name, _ in rules}
+    mapped = dict(zip(flat, map(names_in, logical_to_mesh_axes(flat, rules) or ()), strict=True))
+    for name, entry in mapped.items():
+        check_axes(f"the rule for the logical axis {name!r}", entry, mesh)
+    if not rules or (
+        flat and not any(mapped.values()) and not known & set(flat) - set(_own_rules())
+    ):
+        return []
+    data, fsdp = resource.dp_resource, resource.fsdp_resource
+    if data and mapped.get(BATCH_AXES) == (fsdp,) and (data,) not in mapped.values():
+        mapped[BATCH_AXES] = data, *mapped[BATCH_AXES]  # Else its devices would repeat one another.
+
+    def entry(each: Any) -> Entry:
+        names = names_in(each)
+        found = tuple(axis for name in names for axis in mapped[name])
+        free = (names and not known.intersection(names)) or (each == BATCH_AXES and not found)
+        return None if free else found
+
+    return [entry(each) for each in axes]

@@ -4,10 +4,13 @@ import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 from jax._src.mesh import thread_resources
+
+Entry: TypeAlias = tuple[str, ...] | None
+"""The mesh axes that split one axis of an array. None leaves that to the partitioner."""
 
 
 @dataclass(frozen=True)

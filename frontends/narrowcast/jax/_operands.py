@@ -1,12 +1,9 @@
 """Checks of the functional layers' arguments."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from flax.linen import with_logical_constraint
 
 from narrowcast.jax._quantized import Quantized, dequantized, is_quantized
 from narrowcast.jax.quantize import QuantizerSet
@@ -32,15 +29,6 @@ def as_operands(**operands: Any) -> Arrays:
 
 def as_floats(**operands: Any) -> Arrays:
     return tuple(map(dequantized, as_operands(**operands)))
-
-
-def constrained(x: Any, axes: Sequence[str | None] | None) -> Any:
-    """`x`, under the sharding constraint of these logical names, if there are any."""
-    if not axes:
-        return x
-    if is_quantized(x):
-        return jax.tree.map(with_logical_constraint, x, x._leaf_specs(axes))
-    return with_logical_constraint(x, tuple(axes))
 
 
 def check_set(quantizer_set: object) -> None:

@@ -8,7 +8,6 @@ shape and is never read. What uses the tensor gives its gradient to that.
 """
 
 import functools
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _header, _partition
 from narrowcast.jax._host import HOST
+from narrowcast.jax._mesh import devices_along
 from narrowcast_core import quantized
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays, check_float
@@ -177,7 +177,7 @@ class Quantized(quantized.Quantized):
         for axes, entry in zip(
             sides[:: -1 if self._layout.transposed else 1], (down, across), strict=True
         ):
-            fits = [axis for axis in axes if self.shape[axis] % _devices(mesh, entry) == 0]
+            fits = [axis for axis in axes if self.shape[axis] % devices_along(mesh, entry) == 0]
             if fits:
                 entries[fits[0]] = entry
         return PartitionSpec(*entries)
@@ -197,7 +197,7 @@ class Quantized(quantized.Quantized):
         def entry(name: str, letter: str, size: int) -> Any:
             given = named.get(letter)
             if mesh is not None:
-                return None if size % _devices(mesh, given) else given
+                return None if size % devices_along(mesh, given) else given
             return given if name.endswith("codes") or size == sizes.get(letter) else None
 
         stack = entries[: len(self._stack)]
@@ -207,11 +207,6 @@ class Quantized(quantized.Quantized):
         ]
         handle = None if self._handle is None else PartitionSpec(*entries)
         return replace(self, _stored=tuple(specs), _handle=handle)
-
-
-def _devices(mesh: Any, entry: Any) -> int:
-    names = entry if isinstance(entry, tuple) else (entry,)
-    return math.prod(mesh.shape[name] for name in names if name is not None)
 
 
 def stacked(function: Callable[..., Any], depth: int) -> Callable[..., Any]:

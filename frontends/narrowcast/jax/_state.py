@@ -29,7 +29,7 @@ from jax._src import ad_util, earray
 from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 from jax.extend.core import set_current_trace
 
-from narrowcast.jax import _partition
+from narrowcast.jax import _manual
 from narrowcast.jax._host import HOST
 from narrowcast_core.host import Array
 from narrowcast_core.numerics import delayed
@@ -233,10 +233,10 @@ def _over_batch_rule(
 def finish(updated: State, recorded: Array, dtypes: Mapping[str, Any]) -> State:
     """What the step hands back, given the core's state after backward."""
     owner = updated["x_scale"]
-    amax = _over_batch(recorded[:, delayed.AMAX], owner)
-    if axes := _partition.varying_axes(amax) - _partition.varying_axes(owner):
-        amax = lax.pmax(amax, tuple(sorted(axes)))
+    amax, copies = _manual.over_devices(_over_batch(recorded[:, delayed.AMAX], owner), owner)
     result = dict(updated)
     for slot, tensor in enumerate(TENSORS):
         result[f"{tensor}_amax_history"] = updated[f"{tensor}_amax_history"].at[0].set(amax[slot])
+    if copies > 1:
+        result = {name: part / copies for name, part in result.items()}
     return {name: lax.convert_element_type(result[name], dtype) for name, dtype in dtypes.items()}

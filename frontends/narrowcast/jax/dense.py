@@ -1,14 +1,18 @@
 """The linear layer as a function."""
 
-import math
 from collections.abc import Sequence
-from typing import Any
 
-from narrowcast.jax import _arrange, _linear, _partition, _state
-from narrowcast.jax._operands import as_floats, as_operands, check_bias, check_set, constrained
-from narrowcast.jax._quantized import explicit_spec, is_quantized
+from jax import lax
+
+from narrowcast.jax import _partition
+from narrowcast.jax._chain import Contraction, chain
+from narrowcast.jax._constraints import constrained
+from narrowcast.jax._logical import Logical
+from narrowcast.jax._operands import as_floats, as_operands, check_bias, check_set
+from narrowcast.jax._quantized import is_quantized
 from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
 from narrowcast_core.host import Array
+from narrowcast_core.layers.fused import Form
 
 __all__ = ["dense"]
 
@@ -28,8 +32,9 @@ def dense(
     bias: Array = None,
     contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (0,)),
     *,
-    input_axes: tuple[str | None, ...] | None = None,
-    kernel_axes: tuple[str | None, ...] | None = None,
+    input_axes: Logical = None,
+    kernel_axes: Logical = None,
+    output_axes: Logical = None,
     quantizer_set: QuantizerSet = noop_quantizer_set,
     sr_rng: Array = None,
 ) -> Array:
@@ -39,7 +44,8 @@ def dense(
     quantized already, and its codes are then used as they are.
 
     Args:
-        input_axes, kernel_axes: logical axis names, applied as sharding constraints.
+        input_axes, kernel_axes, output_axes: logical axis names, applied as sharding constraints.
+            The input's apply where the product reads it, so what they gather is its codes.
         quantizer_set: from `QuantizerFactory.create_set`. Its gradient is its next value.
         sr_rng: a random key for stochastic rounding. Without one, the seed is a hash of `x`.
     """
@@ -53,21 +59,20 @@ def dense(
             f"x of shape {x.shape} and kernel of shape {kernel.shape} must agree on "
             f"contracting_dims={contracting_dims}"
         )
-    batch, features = [x.shape[axis] for axis in x_kept], [kernel.shape[axis] for axis in w_kept]
-    check_bias(bias, tuple(features))
-    x, kernel = constrained(x, input_axes), constrained(kernel, kernel_axes)
+    features = tuple(kernel.shape[axis] for axis in w_kept)
+    check_bias(bias, features)
+    kernel = constrained("the kernel", kernel, kernel_axes)
+    axes = Contraction(
+        x_kept, x_summed, w_summed, w_kept, input_axes, kernel_axes, None, output_axes
+    )
+    if quantizer_set._setting or is_quantized(x) or is_quantized(kernel):
+        return chain(Form(), (x, kernel, bias, *[None] * 4), axes, (quantizer_set,), sr_rng)
 
-    def product(x: Array, w: Array, bias: Array, state: Any, rng: Array) -> Array:
-        x = _arrange.matrix(x, x_kept, x_summed, transposed=False)
-        w = _arrange.matrix(w, w_summed, w_kept, transposed=True)
-        bias = None if bias is None else bias.reshape(math.prod(features))
-        if quantizer_set._setting or is_quantized(x) or is_quantized(w):
-            y = _linear.linear(quantizer_set._setting, x, w, bias, state, rng)
-        else:
-            y = x @ w.astype(x.dtype)
-            y = y if bias is None else y + bias.astype(x.dtype)[None]
-        return y.reshape(batch + features)
+    def product(x: Array, w: Array, bias: Array) -> Array:
+        x = constrained("the input", x, input_axes)
+        y = lax.dot_general(x, w.astype(x.dtype), ((x_summed, w_summed), ((), ())))
+        if bias is not None:
+            y += lax.broadcast_to_rank(bias.astype(x.dtype).reshape(features), y.ndim)
+        return constrained("the result", y, output_axes)
 
-    out = _partition.product_spec(explicit_spec(x), x_kept, explicit_spec(kernel), w_kept)
-    arguments = x, kernel, bias, _state.shared(quantizer_set._state), sr_rng
-    return _partition.automatically(product, arguments, out)
+    return _partition.automatically(product, (x, kernel, bias), axes.explicit_result(x, kernel))

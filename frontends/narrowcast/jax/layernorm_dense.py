@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from narrowcast.jax import _linear
+from narrowcast.jax._chain import Contraction, chain
+from narrowcast.jax._constraints import constrained
+from narrowcast.jax._logical import Logical
 from narrowcast.jax._operands import as_floats, as_operands, check_kernel, check_norm, check_set
 from narrowcast.jax.dense import dense
 from narrowcast.jax.layernorm import layernorm
@@ -23,6 +25,9 @@ def layernorm_dense(
     zero_centered_gamma: bool = False,
     epsilon: float = 1e-6,
     *,
+    layernorm_input_axes: Logical = None,
+    dot_input_axes: Logical = None,
+    kernel_axes: Logical = None,
     quantizer_set: QuantizerSet = noop_quantizer_set,
     sr_rng: Array = None,
     return_layernorm_output: bool = False,
@@ -31,16 +36,31 @@ def layernorm_dense(
 
     When quantized, the norm's output is never written in high precision, unless
     `return_layernorm_output` asks for `(result, that output)`.
+
+    Args:
+        layernorm_input_axes: logical axis names of `x`, applied as a sharding constraint.
+        dot_input_axes, kernel_axes: the `input_axes` and `kernel_axes` of `dense`.
     """
     check_set(quantizer_set)
     x, kernel = as_operands(x=x, kernel=kernel)
     bias, gamma, beta = as_floats(bias=bias, gamma=gamma, beta=beta)
     check_kernel(x, kernel, bias)
+    x = constrained("the input", x, layernorm_input_axes)
     if quantizer_set._setting and not return_layernorm_output:
         form = Form(check_norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon))
-        operands = x, kernel, bias, None, None, gamma, beta
-        return _linear.over_last_axis(form, operands, (quantizer_set,), sr_rng)
+        operands = x, constrained("the kernel", kernel, kernel_axes), bias, None, None, gamma, beta
+        axes = Contraction.of_last_axis(x, kernel, dot_input_axes, kernel_axes)
+        return chain(form, operands, axes, (quantizer_set,), sr_rng)
     normed = layernorm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon)
     x = x if norm_type is None else normed
-    y = dense(x, kernel, bias, ((-1,), (0,)), quantizer_set=quantizer_set, sr_rng=sr_rng)
+    y = dense(
+        x,
+        kernel,
+        bias,
+        ((-1,), (0,)),
+        input_axes=dot_input_axes,
+        kernel_axes=kernel_axes,
+        quantizer_set=quantizer_set,
+        sr_rng=sr_rng,
+    )
     return (y, normed) if return_layernorm_output else y

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 
-from narrowcast.jax import _linear
+from narrowcast.jax._chain import Contraction, chain
+from narrowcast.jax._constraints import constrained
+from narrowcast.jax._logical import Logical
 from narrowcast.jax._operands import (
     as_floats,
     as_operands,
@@ -16,8 +18,8 @@ from narrowcast.jax._operands import (
 )
 from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.activation import activation
+from narrowcast.jax.dense import dense
 from narrowcast.jax.layernorm import layernorm
-from narrowcast.jax.layernorm_dense import layernorm_dense
 from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
 from narrowcast_core.host import Array
 from narrowcast_core.layers.fused import Form
@@ -42,6 +44,11 @@ def layernorm_mlp(
     zero_centered_gamma: bool = False,
     epsilon: float = 1e-6,
     *,
+    norm_input_axes: Logical = None,
+    dot_1_input_axes: Logical = None,
+    dot_2_input_axes: Logical = None,
+    kernel_1_axes: Logical = None,
+    kernel_2_axes: Logical = None,
     activation_type: Sequence[str] = ("gelu",),
     activation_params: Mapping[str, float] | None = None,
     quantizer_sets: Sequence[QuantizerSet] = (noop_quantizer_set, noop_quantizer_set),
@@ -57,6 +64,9 @@ def layernorm_mlp(
     Args:
         kernels: `[H, n, F]`, for an activation of `n` branches, and `[F, H]`.
         biases: `[n, F]` and `[H]`. Either, or the pair, may be None.
+        norm_input_axes: logical axis names of `x`, and of the result, applied as constraints.
+        dot_1_input_axes, dot_2_input_axes, kernel_1_axes, kernel_2_axes: for each product, the
+            `input_axes` and `kernel_axes` of `dense`.
         return_layernorm_output: returns `(result, the norm's output)`.
         add_residual: adds `x` to the result.
     """
@@ -77,20 +87,44 @@ def layernorm_mlp(
     if add_residual and w2.shape[1] != x.shape[-1]:
         raise ValueError(f"cannot add x, of shape {x.shape}, to rows of {w2.shape[1]} values")
     norm = norm_type, zero_centered_gamma, epsilon
+    x = constrained("the input", x, norm_input_axes)
+    w = constrained("the first kernel", w, kernel_1_axes)
+    w2 = constrained("the second kernel", w2, kernel_2_axes)
+    names = dot_1_input_axes, kernel_1_axes, dot_2_input_axes, norm_input_axes
+    axes = Contraction.of_last_axis(x, w, *names)
     fused = sets[0]._setting is not None and sets[0]._setting == sets[1]._setting
     if fused and not return_layernorm_output:
         form = Form(check_norm(x, gamma, beta, *norm), function, bool(add_residual))
-        return _linear.over_last_axis(form, (x, w, bias, w2, bias2, gamma, beta), sets, sr_rng)
+        return chain(form, (x, w, bias, w2, bias2, gamma, beta), axes, sets, sr_rng)
 
     normed = layernorm(x, gamma, beta, *norm)
     start = x if norm_type is None else normed
     if fused:
         operands = start, w, bias, w2, bias2, None, None
-        y = _linear.over_last_axis(Form(None, function), operands, sets, sr_rng)
+        y = chain(Form(None, function), operands, axes, sets, sr_rng)
     else:
         rngs = (None, None) if sr_rng is None else jax.random.split(sr_rng)
-        h = layernorm_dense(start, w, None, None, bias, None, quantizer_set=sets[0], sr_rng=rngs[0])
+        h = dense(
+            start,
+            w,
+            bias,
+            ((-1,), (0,)),
+            input_axes=dot_1_input_axes,
+            kernel_axes=kernel_1_axes,
+            quantizer_set=sets[0],
+            sr_rng=rngs[0],
+        )
         a = activation(h, activation_type, activation_params)
-        y = layernorm_dense(a, w2, None, None, bias2, None, quantizer_set=sets[1], sr_rng=rngs[1])
+        y = dense(
+            a,
+            w2,
+            bias2,
+            ((-1,), (0,)),
+            input_axes=dot_2_input_axes,
+            kernel_axes=kernel_2_axes,
+            output_axes=norm_input_axes,
+            quantizer_set=sets[1],
+            sr_rng=rngs[1],
+        )
     y = dequantized(x) + y if add_residual else y
     return (y, normed) if return_layernorm_output else y

@@ -21,7 +21,8 @@ from narrowcast_core.host import Array
 from narrowcast_core.plan import Setting
 
 Initializer: TypeAlias = Callable[..., Array]
-Axes: TypeAlias = tuple[str | None, ...]
+Axes: TypeAlias = tuple[Any, ...]
+"""For each axis: a logical name, or None."""
 
 
 class Parameter(NamedTuple):

@@ -63,7 +63,7 @@ class DenseGeneral(Layer):
             initialised as a matrix, and then reshaped.
         kernel_axes, bias_axes: the parameters' logical axis names.
         axis: the input axes to sum over, in the kernel's order.
-        input_axes: logical names, applied to the input as a sharding constraint.
+        input_axes, output_axes: logical names, applied as sharding constraints; see `dense`.
         transpose_batch_sequence: a hint; the result is the same in either layout.
     """
 
@@ -80,6 +80,7 @@ class DenseGeneral(Layer):
     dtype: Any = jnp.float32
     input_axes: Axes = ()
     transpose_batch_sequence: bool = False
+    output_axes: Axes = ()
 
     _products = ("",)
 
@@ -104,6 +105,8 @@ class DenseGeneral(Layer):
             own.get("bias"),
             (axes, tuple(range(len(axes)))),
             input_axes=self.input_axes,
+            kernel_axes=self.kernel_axes,
+            output_axes=self.output_axes,
             quantizer_set=self._quantizers(),
             sr_rng=self._sr_rng(),
         )

@@ -69,8 +69,9 @@ class LayerNormMLP(Normed, _IntermediateDim):
         activation_params: `limit`, `alpha` and `glu_linear_offset`, for the clamped activations.
         intermediate_dropout_rate: after the activation, which is then not fused.
         intermediate_hidden_dropout_dims: the axes along which the dropout mask is shared.
-        layernorm_input_axes: logical names, applied to the input as a sharding constraint.
-        dot_1_input_axes, dot_2_input_axes, transpose_batch_sequence: hints.
+        layernorm_input_axes: logical names of the input and the result, applied as constraints.
+        dot_1_input_axes, dot_2_input_axes: the same for what each product reads.
+        transpose_batch_sequence: a hint; the result is the same in either layout.
         ffn2_ckpt_name: the result's name, for a checkpoint policy.
     """
 
@@ -157,7 +158,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
         self, inputs: Array, deterministic: bool | None = None, *, add_residual: bool = False
     ) -> tuple[Array, Array]:
         """`deterministic` turns dropout off. `add_residual` adds the input to the result, fused."""
-        x, own, norm = self._begin(inputs, self.axis, self.layernorm_input_axes)
+        x, own, norm = self._begin(inputs, self.axis)
         kernels = own["wi_kernel"], own["wo_kernel"]
         biases = own.get("wi_bias"), own.get("wo_bias")
         sets = self._quantizers("_0"), self._quantizers("_1")
@@ -169,6 +170,11 @@ class LayerNormMLP(Normed, _IntermediateDim):
                 x,
                 kernels=kernels,
                 biases=biases,
+                norm_input_axes=self.layernorm_input_axes,
+                dot_1_input_axes=self.dot_1_input_axes,
+                dot_2_input_axes=self.dot_2_input_axes,
+                kernel_1_axes=self.kernel_axes_1,
+                kernel_2_axes=self.kernel_axes_2,
                 activation_type=self._branches(),
                 activation_params=self.activation_params,
                 quantizer_sets=sets,
@@ -177,7 +183,16 @@ class LayerNormMLP(Normed, _IntermediateDim):
             )
             y, normed = with_norm(result, returned)
             return checkpoint_name(y, self.ffn2_ckpt_name), normed
-        result = layernorm_dense(x, kernels[0], bias=biases[0], quantizer_set=sets[0], **shared)
+        result = layernorm_dense(
+            x,
+            kernels[0],
+            bias=biases[0],
+            layernorm_input_axes=self.layernorm_input_axes,
+            dot_input_axes=self.dot_1_input_axes,
+            kernel_axes=self.kernel_axes_1,
+            quantizer_set=sets[0],
+            **shared,
+        )
         y, normed = with_norm(result, returned)
         y = self._activate(checkpoint_name(y, self.ffn1_ckpt_name))
         if key is not None:
@@ -185,7 +200,15 @@ class LayerNormMLP(Normed, _IntermediateDim):
                 y, key, self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
             )
         y = dense(
-            y, kernels[1], biases[1], ((-1,), (0,)), quantizer_set=sets[1], sr_rng=self._sr_rng()
+            y,
+            kernels[1],
+            biases[1],
+            ((-1,), (0,)),
+            input_axes=self.dot_2_input_axes,
+            kernel_axes=self.kernel_axes_2,
+            output_axes=self.layernorm_input_axes,
+            quantizer_set=sets[1],
+            sr_rng=self._sr_rng(),
         )
         return checkpoint_name(
             dequantized(x) + y if add_residual else y, self.ffn2_ckpt_name

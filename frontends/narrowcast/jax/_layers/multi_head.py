@@ -61,6 +61,8 @@ class MultiHeadAttention(Layer):
         kernel_init: by default, normal by fan-in.
         rotary_pos_emb_windows: the shortest and the longest time scale.
         rotary_pos_emb_group_method: "consecutive" pairs neighbours, and "alternate" the two halves.
+        enable_sequence_parallel: splits the input, its norm and the result by sequence, over the
+            `MeshResource`'s `tpsp_resource`.
         scale_attn_logits: divides the logits by `sqrt(head_dim)`. It is off by default.
         scaled_query_init: divides the query kernel's initial values by that.
         float32_logits: a hint. The logits are always summed in float32.
@@ -113,11 +115,7 @@ class MultiHeadAttention(Layer):
             if getattr(self, old) is not None:
                 setattr(self, new, getattr(self, old))
         refuse_low_rank(self)
-        check_defaults(
-            "MultiHeadAttention",
-            enable_sequence_parallel=(self.enable_sequence_parallel, False),
-            output_layernorm=(self.output_layernorm, None),
-        )
+        check_defaults("MultiHeadAttention", output_layernorm=(self.output_layernorm, None))
         size = self._heads().size
         if self.enable_rotary_pos_emb:
             positions.check_rotary(
@@ -148,6 +146,7 @@ class MultiHeadAttention(Layer):
         """Without `memory_width`, it is self attention."""
         heads, plain = self._heads(), kernel_initializer(self.kernel_init, _DEFAULT_KERNEL_INIT)
         own_memory = memory_width is None
+        stream = axes.between_products(self.enable_sequence_parallel)
 
         def for_queries(*arguments: Any) -> Array:
             return plain(*arguments) / (heads.size**0.5 if self.scaled_query_init else 1)
@@ -171,11 +170,14 @@ class MultiHeadAttention(Layer):
                 "epsilon": self.layernorm_epsilon,
                 "zero_centered_gamma": self.zero_centered_gamma,
                 "return_layernorm_output": self.return_layernorm_output or needs_norm,
+                "layernorm_input_axes": stream,
+                "dot_input_axes": axes.first_input(),
             }
             return Child(LayerNormDenseGeneral, (width,), linear(heads.query_width, *each) | norm)
 
         def from_memory(*each: Initializer) -> Child:
-            return Child(DenseGeneral, (memory_width or width,), linear(heads.key_width, *each))
+            options = linear(heads.key_width, *each) | {"input_axes": axes.first_input()}
+            return Child(DenseGeneral, (memory_width or width,), options)
 
         parts: Parts
         if own_memory and self._packs_qkv():
@@ -193,6 +195,7 @@ class MultiHeadAttention(Layer):
             "scale_factor": None if self.scale_attn_logits else 1.0,
         }
         names = {"kernel_axes": (axes.TENSOR, axes.FSDP), "bias_axes": (axes.WHOLE,)}
+        names |= {"input_axes": axes.last_input(), "output_axes": stream}
         return parts | {
             "core_attention": Child(DotProductAttention, (), core),
             "out": Child(DenseGeneral, (heads.query_width,), linear(width, plain) | names),
@@ -210,6 +213,7 @@ class MultiHeadAttention(Layer):
                 "transform such as jit turns one array, passed twice, into two. For cross "
                 "attention, initialise it with inputs_kv; in NNX, with in_kv_features"
             )
+        axes.check_heads(self._heads())
         return self._bind(self._parts(x.shape[-1], None if memory is None else memory.shape[-1]))
 
     def _mask_for_cache(self, cache: Cache, mask: Any, count: int) -> Any:
@@ -276,19 +280,19 @@ class MultiHeadAttention(Layer):
 
         place = _context_parallel.of_layer(self, x, decode or query_offset is not None)
 
-        def flat(y: Array, name: str) -> Array:
-            return checkpoint_name(y, name).reshape(*y.shape[:2], y.shape[2] * y.shape[3])
+        def apart(y: Array, name: str) -> Arrays:
+            return tuple(jnp.unstack(checkpoint_name(y, name), axis=2))
 
-        def project(x: Array) -> tuple[Array, Array]:
+        def project(x: Array) -> tuple[Any, Array]:
             if "qkv" in own:
                 y, normed = own["qkv"](x)
-                return flat(y, "combined_qkv_proj"), normed
+                return apart(y, "combined_qkv_proj"), normed
             y, normed = own["query"](x)
             return checkpoint_name(y, "query_proj"), normed
 
         def project_memory(x: Array) -> Any:
             if "kv" in own:
-                return flat(own["kv"](x), "combined_kv_proj")
+                return apart(own["kv"](x), "combined_kv_proj")
             return tuple(checkpoint_name(own[name](x), f"{name}_proj") for name in ("key", "value"))
 
         def rotate(q: Array, k: Array) -> Arrays:

@@ -9,7 +9,6 @@ from jax.nn import initializers
 
 from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts, as_tuple
 from narrowcast.jax._layers.dense import check_linear, linear_parts
-from narrowcast.jax._operands import constrained
 from narrowcast.jax.layernorm import layernorm
 from narrowcast.jax.layernorm_dense import layernorm_dense
 from narrowcast_core.checks import UnsupportedError, check_choice
@@ -91,7 +90,7 @@ class Normed(Layer):
         return _norm_parts(self, width, self.ln_bias_init, self.ln_bias_axes)
 
     def _begin(
-        self, inputs: Array, axis: int | Sequence[int], input_axes: Axes | None
+        self, inputs: Array, axis: int | Sequence[int]
     ) -> tuple[Array, dict[str, Any], dict[str, Any]]:
         """The input, the parameters, and the norm's arguments for a fused function."""
         x = self._operand(inputs)
@@ -104,7 +103,7 @@ class Normed(Layer):
         if self.enable_layernorm:
             norm["norm_type"], norm["epsilon"] = self.layernorm_type, self.epsilon
             norm["zero_centered_gamma"] = self.zero_centered_gamma
-        return constrained(x, input_axes), own, norm
+        return x, own, norm
 
 
 def with_norm(result: Any, returned: bool) -> tuple[Array, Array]:
@@ -126,8 +125,9 @@ class LayerNormDenseGeneral(Normed, _Features):
     Attributes:
         enable_layernorm: False leaves the norm out.
         return_layernorm_output: gives the norm's result too, which must then be written to memory.
-        layernorm_input_axes: logical names, applied to the input as a sharding constraint.
-        dot_input_axes, transpose_batch_sequence: hints.
+        layernorm_input_axes, dot_input_axes: logical names of what the norm and the product read,
+            applied as sharding constraints.
+        transpose_batch_sequence: a hint; the result is the same in either layout.
         depth_scaling: divides the result.
     """
 
@@ -162,12 +162,15 @@ class LayerNormDenseGeneral(Normed, _Features):
         return {"kernel": 1}
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
-        x, own, norm = self._begin(inputs, self.axis, self.layernorm_input_axes)
+        x, own, norm = self._begin(inputs, self.axis)
         result = layernorm_dense(
             x,
             own["kernel"],
             bias=own.get("bias"),
             **norm,
+            layernorm_input_axes=self.layernorm_input_axes,
+            dot_input_axes=self.dot_input_axes,
+            kernel_axes=self.kernel_axes,
             quantizer_set=self._quantizers(),
             sr_rng=self._sr_rng(),
             return_layernorm_output=self.return_layernorm_output,

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 from jax.nn import initializers
 
 from narrowcast.jax import _context_parallel
+from narrowcast.jax._constraints import constrained
 from narrowcast.jax._layers import axes
-from narrowcast.jax._layers.base import Child, Initializer, Layer, Parts, check_size
+from narrowcast.jax._layers.base import Axes, Child, Initializer, Layer, Parts, check_size
 from narrowcast.jax._layers.cache import Cache
 from narrowcast.jax._layers.dense import refuse_low_rank
 from narrowcast.jax._layers.dropout import dropout
@@ -20,7 +21,7 @@ from narrowcast.jax._layers.multi_head import MultiHeadAttention
 from narrowcast.jax._layers.norm import LayerNorm, check_norm_type
 from narrowcast.jax._layers.positions import RelativePositionBiases, dealt_bias
 from narrowcast_core.attention.call import check_dropout
-from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.checks import check_choice
 from narrowcast_core.host import Array
 from narrowcast_core.layers.transformer import Function, check_heads, transformer_block
 
@@ -38,6 +39,7 @@ _FOR_ATTENTION = (
     "rotary_pos_emb_group_method",
     "fuse_qkv_params",
     "transpose_batch_sequence",
+    "enable_sequence_parallel",
     "scale_attn_logits",
     "scaled_query_init",
     "window_size",
@@ -68,6 +70,8 @@ class TransformerLayer(Layer):
         enable_relative_embedding: T5's bias on self attention. It is on by default.
         relative_embedding: a module to use for it, called as `RelativePositionBiases` is.
         drop_path: the chance that an example skips self attention, and likewise the MLP.
+        enable_sequence_parallel: splits the input, the result and all between the branches by
+            sequence, over the `MeshResource`'s `tpsp_resource`.
         window_size: applies to cross attention too.
         float32_attention_logits: a hint. The logits are always summed in float32.
     """
@@ -120,9 +124,6 @@ class TransformerLayer(Layer):
 
     def __post_init__(self) -> None:
         refuse_low_rank(self)
-        check_defaults(
-            "TransformerLayer", enable_sequence_parallel=(self.enable_sequence_parallel, False)
-        )
         check_choice("layer_type", self.layer_type, tuple(TransformerLayerType))
         check_heads(self.num_attention_heads, self.num_gqa_groups, None, self.hidden_size)
         check_size("mlp_hidden_size", self.mlp_hidden_size)
@@ -137,6 +138,9 @@ class TransformerLayer(Layer):
     @property
     def _attention_name(self) -> str:
         return "self_attention" if self._decoder else "attention"
+
+    def _stream_axes(self) -> Axes:
+        return axes.between_products(self.enable_sequence_parallel, self.transpose_batch_sequence)
 
     def _dropout_stream(self) -> str | None:
         return self.dropout_rng_name if self.hidden_dropout or self.drop_path else None
@@ -160,6 +164,9 @@ class TransformerLayer(Layer):
             "kernel_axes_2": (axes.TENSOR, axes.FSDP),
             "bias_axes_1": (axes.JOINED, axes.TENSOR),
             "bias_axes_2": (axes.WHOLE,),
+            "layernorm_input_axes": self._stream_axes(),
+            "dot_1_input_axes": axes.first_input(self.transpose_batch_sequence),
+            "dot_2_input_axes": axes.last_input(self.transpose_batch_sequence),
             "activations": self.mlp_activations,
             "activation_params": self.mlp_activation_params,
             "intermediate_dropout_rng_name": self.dropout_rng_name,
@@ -241,6 +248,7 @@ class TransformerLayer(Layer):
                 "an ENCODER takes no `encoded` or encoder_decoder_mask; set "
                 "layer_type=TransformerLayerType.DECODER, or pass attention_mask by keyword"
             )
+        x = constrained("the input", x, self._stream_axes())
         own = self._bind(self._parts(None if encoded is None else encoded.shape[-1]))
         attention, sequence = own[self._attention_name], 0 if self.transpose_batch_sequence else 1
         cache, length = attention._load_cache() if decode else None, x.shape[sequence]

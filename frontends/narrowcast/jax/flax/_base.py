@@ -9,7 +9,8 @@ from flax import linen as nn
 from flax.errors import ScopeParamShapeError
 
 from narrowcast.jax import _state
-from narrowcast.jax._layers.base import Child, Layer, Parts
+from narrowcast.jax._constraints import constrained
+from narrowcast.jax._layers.base import Child, Layer, Parameter, Parts
 from narrowcast.jax._operands import as_operand
 from narrowcast.jax._quantized import is_quantized
 from narrowcast_core.host import Array
@@ -37,16 +38,22 @@ class Module(nn.Module, Layer):
         for name, part in parts.items():
             if isinstance(part, Child):
                 own[name] = part.module(Module)(**part.options, dtype=self.dtype, name=name)
-            elif self._holds_codes(name):
-                own[name] = as_operand(nn.unbox(self.get_variable("params", name)))
-                if own[name].shape != part.shape:
-                    raise ScopeParamShapeError(
-                        name, "/".join(self.path), own[name].shape, part.shape
-                    )
             else:
-                boxed = nn.with_logical_partitioning(part.initializer, part.axes)
-                own[name] = self.param(name, boxed, part.shape, self.dtype)
+                # Flax's own constraint fails on Explicit and manual mesh axes.
+                with nn.logical_axis_rules(()):
+                    value = self._parameter(name, part)
+                own[name] = constrained(repr(name), value, part.axes)
         return own
+
+    @nn.nowrap
+    def _parameter(self, name: str, part: Parameter) -> Any:
+        if not self._holds_codes(name):
+            boxed = nn.with_logical_partitioning(part.initializer, part.axes)
+            return self.param(name, boxed, part.shape, self.dtype)
+        value = as_operand(nn.unbox(self.get_variable("params", name)))
+        if value.shape != part.shape:
+            raise ScopeParamShapeError(name, "/".join(self.path), value.shape, part.shape)
+        return value
 
     @nn.nowrap
     def _holds_codes(self, name: str) -> bool:

@@ -4,12 +4,15 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from flax.core import FrozenDict
 from flax.linen import logical_to_mesh_axes
+from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _state
+from narrowcast.jax._constraints import entries_for
 from narrowcast.jax._layers.base import Child, Layer, Parameter, Parts
 from narrowcast.jax._operands import as_operand
 from narrowcast_core.host import Array
@@ -22,9 +25,12 @@ def _hashable(option: Any) -> Any:
     return FrozenDict(option) if isinstance(option, dict) else option
 
 
-def _parameter(part: Parameter, dtype: Any, rngs: nnx.Rngs) -> nnx.Param[Array]:
+def _parameter(name: str, part: Parameter, dtype: Any, rngs: nnx.Rngs) -> nnx.Param[Array]:
     """As in Linen, logical axis names matter only if there are rules for them."""
     initializer, spec = part.initializer, tuple(logical_to_mesh_axes(part.axes) or ())
+    if not jax.sharding.get_abstract_mesh().empty:
+        entries = entries_for(repr(name), part.shape, part.axes)
+        spec = tuple(PartitionSpec(*(entry or None for entry in entries)))
     if any(spec):
         initializer = nnx.with_partitioning(initializer, spec)
     return nnx.Param(initializer(rngs.params(), part.shape, dtype))
@@ -70,7 +76,7 @@ class Module(nnx.Module, Layer):
                     part.widths, **part.options, dtype=dtype, param_dtype=param_dtype, rngs=rngs
                 )
             else:
-                held = _parameter(part, param_dtype, rngs)
+                held = _parameter(name, part, param_dtype, rngs)
             setattr(self, name, nnx.data(held))
         if stream:
             self.dropout_rngs = rngs[stream].fork()

@@ -1,0 +1,156 @@
+"""A quantized layer of operands with any number of axes, on whatever mesh there is."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from narrowcast.jax import _arrange, _linear, _manual, _partition, _placement, _state
+from narrowcast.jax._constraints import entries_for, overlaid
+from narrowcast.jax._host import device_of
+from narrowcast.jax._logical import Logical, resolve
+from narrowcast.jax._mesh import Entry, names_in
+from narrowcast.jax._placement import LETTERS, Placement, Side
+from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
+from narrowcast_backends import dispatch
+from narrowcast_core.host import Array, Arrays
+from narrowcast_core.layers.fused import W2, WEIGHTS, Form, W, X
+from narrowcast_core.plan import Plan
+
+
+class Contraction(NamedTuple):
+    """The axes of the input and of the first kernel, and any logical names.
+
+    Args:
+        inputs, inner: of what the first and the second product read.
+    """
+
+    x_kept: Sequence[int]
+    x_summed: Sequence[int]
+    w_summed: Sequence[int]
+    w_kept: Sequence[int]
+    inputs: Logical = None
+    kernel: Logical = None
+    inner: Logical = None
+    output: Logical = None
+
+    @staticmethod
+    def of_last_axis(x: Any, w: Any, *names: Logical) -> "Contraction":
+        return Contraction(range(x.ndim - 1), [x.ndim - 1], [0], range(1, w.ndim), *names)
+
+    def shape(self, x: Any, w: Any, w2: Any = None) -> tuple[int, ...]:
+        features = _picked(w.shape, self.w_kept) if w2 is None else w2.shape[1:]
+        return *_picked(x.shape, self.x_kept), *features
+
+    def explicit_result(self, x: Any, w: Any, w2: Any = None) -> jax.P:
+        """How Explicit mesh axes split it."""
+        mesh, spec = _partition.mesh_of((x, w)), explicit_spec(x)
+        if not mesh.explicit_axes:
+            return jax.P()
+        if w2 is None:
+            read = overlaid(spec, entries_for("the input", x.shape, self.inputs), mesh)
+            out = _partition.product_spec(read, self.x_kept, explicit_spec(w), self.w_kept)
+        else:
+            out = _partition.product_spec(spec, self.x_kept, explicit_spec(w2), [1])
+        return overlaid(out, entries_for("the result", self.shape(x, w, w2), self.output), mesh)
+
+
+def _picked(values: Sequence[Any], axes: Sequence[int]) -> list[Any]:
+    return [values[axis] for axis in axes]
+
+
+def _or_typed(x: Any, entries: Sequence[Entry]) -> list[Entry]:
+    pairs = zip(entries, explicit_spec(x), strict=True)
+    return [names_in(typed) or None if entry is None else entry for entry, typed in pairs]
+
+
+def _sides(axes: Contraction, x: Any, w: Any, w2: Any) -> dict[str, Side]:
+    """By `LETTERS`."""
+    read = entries_for("the input", x.shape, axes.inputs)
+    kept: list[Entry] = [None] * w.ndim
+    if jax.sharding.get_abstract_mesh().manual_axes:  # The ops may have nothing else to go by.
+        read, kept = (
+            _or_typed(x, read),
+            _or_typed(w, entries_for("the kernel", w.shape, axes.kernel)),
+        )
+        taken = {name for entry in read for name in entry or ()}
+        kept = [entry and tuple(name for name in entry if name not in taken) for entry in kept]
+    sides = {
+        "m": Side(_picked(x.shape, axes.x_kept), _picked(read, axes.x_kept)),
+        "k": Side(_picked(x.shape, axes.x_summed), _picked(read, axes.x_summed)),
+        "n": Side(_picked(w.shape, axes.w_kept), _picked(kept, axes.w_kept)),
+    }
+    if w2 is not None:
+        *rows, inner = entries_for("the activation", (*x.shape[:-1], w2.shape[0]), axes.inner)
+        gated, inner = w.shape[1] > 1, kept[-1] if inner is None else inner
+        if resolve(axes.inner) and not resolve(axes.inputs):
+            sides["m"] = Side(x.shape[:-1], rows)
+        sides["n"] = Side(w.shape[2 - gated :], [None] * gated + [inner])
+        sides |= {"f": Side(w2.shape[:1], [inner]), "o": Side(w2.shape[1:], read[-1:])}
+    return {letter: side if side.sizes else Side([1], [None]) for letter, side in sides.items()}
+
+
+def _place(
+    plan: Plan | None, axes: Contraction, sides: dict[str, Side], operands: Arrays, kernels: bool
+) -> Placement:
+    weights = [operands[i] for i in WEIGHTS if operands[i] is not None]
+    named = [*resolve(axes.kernel), *[None] * (len(axes.w_summed) + len(axes.w_kept))]
+    summed, kept, mlp = _picked(named, axes.w_summed), _picked(named, axes.w_kept), len(weights) > 1
+    placement = Placement()
+    if _placement.is_partitioned(operands, kernels):
+        held = (cast for each in filter(is_quantized, operands) for cast in each._layout.casts())
+        casts = *(plan.casts() if plan else ()), *held
+        placement = _placement.folded(sides, casts, gated=mlp and len(sides["n"].sizes) > 1)
+        placement = placement._replace(gathered=_placement.gathered(sides["m"], summed, kept, mlp))
+    return placement._replace(spreads=_manual.spreads(operands[X], weights, summed, kept))
+
+
+def _seed(x: Any, depth: int, rng: Array) -> Array:
+    """Without `rng`, one that changes whenever the data does. `depth` axes make up its rows."""
+    if rng is not None:
+        return jax.random.bits(rng, (2,), jnp.uint32).view(jnp.int32)
+    x, depth = (x._stored[0], 1) if is_quantized(x) else (x, depth)
+    x, first = lax.stop_gradient(x), (slice(1),)
+    edges = x[first * depth], x[(..., *first * (x.ndim - depth))]
+    bits = (lax.bitcast_convert_type(edge.astype(jnp.float32), jnp.int32) for edge in edges)
+    return jnp.stack([each.sum(dtype=jnp.int32) for each in bits])
+
+
+def chain(
+    form: Form, operands: Arrays, axes: Contraction, sets: Sequence[Any], rng: Array
+) -> Array:
+    """The layer that `form` describes. Its quantizer sets share one recipe."""
+    x, w, w2, setting = operands[X], operands[W], operands[W2], sets[0]._setting
+    dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves(operands))
+    plan = setting and dispatcher.capabilities(device).admit(setting)
+    sides, shape = _sides(axes, x, w, w2), axes.shape(x, w, w2)
+    sizes = {letter: math.prod(side.sizes) for letter, side in sides.items()}
+
+    def compute(operands: Arrays, states: Any, rng: Array) -> Array:
+        x, w, bias, w2, *rest = operands
+        x = start = dequantized(x) if form.norm else x
+        x = _arrange.ordered(x, axes.x_kept, axes.x_summed, transposed=False)
+        w = _arrange.ordered(w, axes.w_summed, axes.w_kept, transposed=True)
+        w2 = None if w2 is None else _arrange.ordered(w2, [0], [1], transposed=True)
+        operands = x, w, bias, w2, *rest
+        placement = _place(plan, axes, sides, operands, dispatcher.serves(device))
+        operands = tuple(
+            _arrange.reshaped(each, functools.partial(placement.shaped, letters=s, sizes=sizes))
+            for each, s in zip(operands, LETTERS, strict=True)
+        )
+        apart = form.residual and is_quantized(x)
+        links = form._replace(residual=False) if apart else form
+        fixed = plan, links, x.dtype.name, tuple(sizes.items()), dispatcher, device, placement
+        seed = _seed(x, len(axes.x_kept), rng) if plan and plan.stochastic else None
+        y = _linear.run(_linear.Site(*fixed), operands, states, seed).reshape(shape)
+        y = y + start.dequantize() if apart else y
+        return _partition.hinted(y, entries_for("the result", shape, axes.output))
+
+    states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
+    return _partition.automatically(
+        compute, (operands, states, rng), axes.explicit_result(x, w, w2)
+    )

@@ -1,0 +1,164 @@
+"""How one call of a quantized layer lies on a mesh, and the Host that runs it there."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from narrowcast.jax import _manual, _partition
+from narrowcast.jax._folded import Fold, Folded, as_folded, folded_shape, unwrapped
+from narrowcast.jax._host import JaxHost, can_be_split, run_by_rule
+from narrowcast.jax._mesh import Entry, current_mesh, global_mesh_resource, is_active
+from narrowcast_backends.dispatch import Device, Dispatcher
+from narrowcast_core.cast import Cast
+from narrowcast_core.host import Array, Arrays
+from narrowcast_core.layers.operands import Held
+from narrowcast_core.numerics.delayed import GRAD, INPUT, TENSORS, WEIGHT
+from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.ops.op import Op, stored_labels
+from narrowcast_core.ops.quantize import Quantize
+
+LETTERS = "mk", "kn", "n", "fo", "o", "k", "k"
+"""The axes of a layer's operands. `n` has an activation's branches, and `f` is one of them."""
+_HELD_LETTERS = "mk", "nk", "of"
+
+
+class Side(NamedTuple):
+    """The axes that make up one axis of a matrix, and how each is split where products read it."""
+
+    sizes: Sequence[int]
+    entries: Sequence[Entry]
+
+
+class Placement(NamedTuple):
+    """By default, that of a layer on one device.
+
+    Args:
+        folds: by letter. Without any, the operands are plain matrices.
+        tight: see `SplitOp`.
+        gathered: the tensors, by their rows of the delayed state, that products will gather.
+        spreads: for each of those rows, how `shard_map` has split the tensor.
+    """
+
+    folds: tuple[tuple[str, Fold], ...] = ()
+    tight: bool = False
+    gathered: frozenset[int] = frozenset()
+    spreads: tuple[_manual.Spread, ...] = ()
+
+    def _of(self, letters: str) -> tuple[Fold, ...]:
+        return tuple(dict(self.folds).get(letter, Fold()) for letter in letters)
+
+    def shaped(self, x: Array, letters: str, sizes: dict[str, int]) -> Array:
+        """`x`, whose axes are in order, in the shape that the layer takes."""
+        return x.reshape(folded_shape([sizes[letter] for letter in letters], self._of(letters)))
+
+    def wrapped(self, x: Array, letters: str) -> Any:
+        """What `shaped` gave, as the Host takes it."""
+        return Folded(x, self._of(letters)) if self.folds and x is not None else x
+
+    def held(self, codes: Arrays, held: Sequence[Held | None], sizes: dict[str, int]) -> Arrays:
+        """The same for the stored arrays of the operands that are held."""
+        if not self.folds:
+            return codes
+        labels = [
+            label
+            for each, letters in zip(held, _HELD_LETTERS, strict=True)
+            if each
+            for cast, order in ((each.first, letters), (each.second, letters[::-1]))
+            for label in stored_labels(cast, order)
+        ]
+
+        def fold(x: Array, letters: str) -> Folded:
+            if self.tight and x.dtype.name.startswith("float8"):
+                x = x[:, : sizes[letters[1]]]
+            return Folded.of(x, *self._of(letters))
+
+        return tuple(None if x is None else fold(x, s) for x, s in zip(codes, labels, strict=True))
+
+    def host(self, dispatcher: Dispatcher, device: Device) -> JaxHost:
+        on_mesh = self.folds or self.spreads
+        return _MeshHost(dispatcher, device, self) if on_mesh else JaxHost(dispatcher, device)
+
+
+def is_partitioned(operands: Any, on_kernels: bool) -> bool:
+    """Shardings may be unknown until XLA compiles. The reference is then left to its devices."""
+    known = max(_partition.mesh_of(operands).size, current_mesh().size) > 1
+    empty = any(leaf.size == 0 for leaf in jax.tree.leaves(operands))
+    return can_be_split() and (known or on_kernels) and not empty
+
+
+def folded(sides: dict[str, Side], casts: Iterable[Cast], gated: bool) -> Placement:
+    """For a layer that XLA will partition."""
+    casts = list(casts)
+    tight = not any(c.packed or c.hadamard or c.block not in ((0, 0), (1, 0)) for c in casts)
+    runs = (n or 1 for cast in casts for n in (*cast.block, cast.width(1)))
+    run = 1 if tight else math.lcm(*runs)
+    folds = {letter: Fold.of(*side, run) for letter, side in sides.items()}
+    folds["n"] = folds["n"]._replace(branches=gated and bool(folds["n"].outer))
+    return Placement(tuple(folds.items()), tight)
+
+
+def gathered(
+    rows: Side, summed: Iterable[Entry], kept: Iterable[Entry], mlp: bool
+) -> frozenset[int]:
+    """The tensors that the `MeshResource` has gathered. The entries are of the first weight's."""
+    resource, found = global_mesh_resource(), set[int]()
+    if is_active(resource.fsdp_resource):
+        found |= {WEIGHT, TENSORS + WEIGHT}
+    if is_active(name := resource.tpsp_resource) and () in rows.entries:
+        if any(name in (entry or ()) for entry in kept):
+            found |= {INPUT, TENSORS + GRAD} if mlp else {INPUT}
+        if any(name in (entry or ()) for entry in summed):
+            found.add(GRAD)
+    return frozenset(found)
+
+
+class _MeshHost(JaxHost):
+    def __init__(self, dispatcher: Dispatcher, device: Device, placement: Placement) -> None:
+        super().__init__(dispatcher, device)
+        self._dispatcher, self._device, self._placement = dispatcher, device, placement
+
+    def run(self, op: Op, *arrays: Any) -> Arrays:
+        placement = self._placement
+        if isinstance(op, Quantize) and self._turns(op, arrays[0]):
+            out = self.run(replace(op, cols=None, deferred=None), *arrays)
+            return *out[:3], out[0].T, out[1].T, None, *out[6:]
+        if isinstance(op, Quantize) and placement.spreads:
+            arrays = _manual.with_global_amaxes(self, op, placement.spreads[op.slot], arrays)
+        if not placement.folds:
+            return super().run(op, *arrays)
+        arrays = tuple(map(as_folded, lax.stop_gradient(arrays)))
+        if isinstance(op, Matmul):
+            arrays = tuple(x and _as_products_read(x) for x in arrays)
+        out = run_by_rule(op, self._dispatcher, self._device, placement.tight, *arrays)
+        return (*out[:6], unwrapped(out[6]), out[7]) if isinstance(op, Quantize) else out
+
+    def _turns(self, op: Quantize, x: Folded) -> bool:
+        """Whether to make one copy, so that one gather serves both, and transpose it after that."""
+        cast, placement = op.rows, self._placement
+        if op.slot not in placement.gathered or not cast or cast != op.cols:
+            return False
+        unpadded = placement.tight or all(cast.width(size) == size for size in x.shape)
+        return cast.mirrors and not cast.packed and not cast.stochastic and unpadded
+
+    def dot(self, a: Any, b: Any, dtype: str, bias: Any = None) -> Any:
+        if not self._placement.folds:
+            return super().dot(a, b, dtype, bias)
+        y = self._contract(a.array, b.array, (a.axes(1), b.axes(1)))
+        if bias is not None:
+            y += lax.broadcast_to_rank(bias.array, y.ndim)
+        return Folded(y.astype(dtype), (a.in_order(a.folds)[0], b.in_order(b.folds)[0]))
+
+
+def _as_products_read(x: Folded) -> Folded:
+    """The rule keeps whole what must be; this splits what must be split."""
+    entries = [entry or None for fold in x.folds for entry in fold.in_products]
+    mesh = current_mesh()
+    fits = all(
+        mesh.empty or size % math.prod(mesh.shape[name] for name in entry or ()) == 0
+        for size, entry in zip(x.array.shape, entries, strict=True)
+    )
+    return replace(x, array=_partition.hinted(x.array, entries)) if fits else x
