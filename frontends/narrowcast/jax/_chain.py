@@ -9,16 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from narrowcast.jax import _arrange, _linear, _manual, _partition, _placement, _state
+from narrowcast.jax import _arrange, _linear, _manual, _overlap, _partition, _placement, _state
 from narrowcast.jax._constraints import entries_for, overlaid
 from narrowcast.jax._host import device_of
 from narrowcast.jax._logical import Logical, resolve
-from narrowcast.jax._mesh import Entry, names_in
+from narrowcast.jax._mesh import Entry, current_mesh, names_in
+from narrowcast.jax._operands import as_operand
 from narrowcast.jax._placement import LETTERS, Placement, Side
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
 from narrowcast_backends import dispatch
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.fused import W2, WEIGHTS, Form, W, X
+from narrowcast_core.layers.parallel import ROW, Split
 from narrowcast_core.plan import Plan
 
 
@@ -37,22 +39,33 @@ class Contraction(NamedTuple):
     kernel: Logical = None
     inner: Logical = None
     output: Logical = None
+    batch_first: bool = True
+
+    @property
+    def sequence(self) -> int:
+        """The input's axis that an overlapped collective runs along."""
+        return int(self.batch_first and len(self.x_kept) > 1)
 
     @staticmethod
-    def of_last_axis(x: Any, w: Any, *names: Logical) -> "Contraction":
+    def of_last_axis(x: Any, w: Any, *names: Any) -> "Contraction":
         return Contraction(range(x.ndim - 1), [x.ndim - 1], [0], range(1, w.ndim), *names)
 
     def shape(self, x: Any, w: Any, w2: Any = None) -> tuple[int, ...]:
         features = _picked(w.shape, self.w_kept) if w2 is None else w2.shape[1:]
         return *_picked(x.shape, self.x_kept), *features
 
-    def explicit_result(self, x: Any, w: Any, w2: Any = None) -> jax.P:
+    def explicit_result(self, x: Any, w: Any, w2: Any = None, split: Split | None = None) -> jax.P:
         """How Explicit mesh axes split it."""
         mesh, spec = _partition.mesh_of((x, w)), explicit_spec(x)
         if not mesh.explicit_axes:
             return jax.P()
         if w2 is None:
-            read = overlaid(spec, entries_for("the input", x.shape, self.inputs), mesh)
+            entries = entries_for("the input", x.shape, self.inputs)
+            if split:
+                name = split.group.name
+                others = tuple(n for n in names_in(spec[self.sequence]) if n != name)
+                entries[self.sequence] = others + (name,) * (split.mode == ROW)
+            read = overlaid(spec, entries, mesh)
             out = _partition.product_spec(read, self.x_kept, explicit_spec(w), self.w_kept)
         else:
             out = _partition.product_spec(spec, self.x_kept, explicit_spec(w2), [1])
@@ -72,12 +85,11 @@ def _sides(axes: Contraction, x: Any, w: Any, w2: Any) -> dict[str, Side]:
     """By `LETTERS`."""
     read = entries_for("the input", x.shape, axes.inputs)
     kept: list[Entry] = [None] * w.ndim
-    if jax.sharding.get_abstract_mesh().manual_axes:  # The ops may have nothing else to go by.
-        read, kept = (
-            _or_typed(x, read),
-            _or_typed(w, entries_for("the kernel", w.shape, axes.kernel)),
-        )
+    if manual := jax.sharding.get_abstract_mesh().manual_axes:  # The ops may have only these.
+        read = _or_typed(x, read)
+    if manual or None not in _picked(read, axes.x_kept):
         taken = {name for entry in read for name in entry or ()}
+        kept = _or_typed(w, entries_for("the kernel", w.shape, axes.kernel))
         kept = [entry and tuple(name for name in entry if name not in taken) for entry in kept]
     sides = {
         "m": Side(_picked(x.shape, axes.x_kept), _picked(read, axes.x_kept)),
@@ -95,18 +107,24 @@ def _sides(axes: Contraction, x: Any, w: Any, w2: Any) -> dict[str, Side]:
 
 
 def _place(
-    plan: Plan | None, axes: Contraction, sides: dict[str, Side], operands: Arrays, kernels: bool
+    plan: Plan | None,
+    form: Form,
+    axes: Contraction,
+    sides: dict[str, Side],
+    operands: Arrays,
+    kernels: bool,
 ) -> Placement:
     weights = [operands[i] for i in WEIGHTS if operands[i] is not None]
     named = [*resolve(axes.kernel), *[None] * (len(axes.w_summed) + len(axes.w_kept))]
     summed, kept, mlp = _picked(named, axes.w_summed), _picked(named, axes.w_kept), len(weights) > 1
     placement = Placement()
-    if _placement.is_partitioned(operands, kernels):
+    if not form.split and _placement.is_partitioned(operands, kernels):
         held = (cast for each in filter(is_quantized, operands) for cast in each._layout.casts())
         casts = *(plan.casts() if plan else ()), *held
         placement = _placement.folded(sides, casts, gated=mlp and len(sides["n"].sizes) > 1)
         placement = placement._replace(gathered=_placement.gathered(sides["m"], summed, kept, mlp))
-    return placement._replace(spreads=_manual.spreads(operands[X], weights, summed, kept))
+    spreads = _manual.spreads(operands[X], weights, summed, kept, form.split and form.split.group)
+    return placement._replace(spreads=spreads)
 
 
 def _seed(x: Any, depth: int, rng: Array) -> Array:
@@ -120,37 +138,53 @@ def _seed(x: Any, depth: int, rng: Array) -> Array:
     return jnp.stack([each.sum(dtype=jnp.int32) for each in bits])
 
 
+def _compute(
+    form: Form, axes: Contraction, where: tuple[Any, ...], operands: Arrays, states: Any, rng: Array
+) -> Array:
+    """On Auto and manual mesh axes. `where` is the plan, the dispatcher and the device."""
+    (x, w, bias, w2, *rest), (plan, dispatcher, device) = operands, where
+    x, w, w2 = (None if each is None else as_operand(each) for each in (x, w, w2))
+    sides, shape, split = _sides(axes, x, w, w2), [*axes.shape(x, w, w2)], form.split
+    sizes = {letter: math.prod(side.sizes) for letter, side in sides.items()}
+    x = start = dequantized(x) if form.norm else x
+    if split and split.mode == ROW:
+        x = _overlap.by_rank(x, axes.sequence, split.group)
+    x = _arrange.ordered(x, axes.x_kept, axes.x_summed, transposed=False)
+    w = _arrange.ordered(w, axes.w_summed, axes.w_kept, transposed=True)
+    w2 = None if w2 is None else _arrange.ordered(w2, [0], [1], transposed=True)
+    operands = x, w, bias, w2, *rest
+    placement = _place(plan, form, axes, sides, operands, dispatcher.serves(device))
+    operands = tuple(
+        _arrange.reshaped(each, functools.partial(placement.shaped, letters=letters, sizes=sizes))
+        for each, letters in zip(operands, LETTERS, strict=True)
+    )
+    apart = form.residual and is_quantized(x)
+    links = form._replace(residual=False) if apart else form
+    fixed = plan, links, x.dtype.name, tuple(sizes.items()), dispatcher, device, placement
+    seed = _seed(x, len(axes.x_kept), rng) if plan and plan.stochastic else None
+    y = _linear.run(_linear.Site(*fixed), operands, states, seed)
+    if split is None or w2 is not None:
+        y = y.reshape(shape) + start.dequantize() if apart else y.reshape(shape)
+        return _partition.hinted(y, entries_for("the result", shape, axes.output))
+    if split.mode == ROW:
+        shape[axes.sequence] //= split.group.size
+        return y.reshape(shape)
+    shape[axes.sequence] *= split.group.size
+    return _overlap.by_position(y.reshape(shape), axes.sequence, split.group)
+
+
 def chain(
     form: Form, operands: Arrays, axes: Contraction, sets: Sequence[Any], rng: Array
 ) -> Array:
     """The layer that `form` describes. Its quantizer sets share one recipe."""
-    x, w, w2, setting = operands[X], operands[W], operands[W2], sets[0]._setting
+    setting, split = sets[0]._setting, form.split
     dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves(operands))
-    plan = setting and dispatcher.capabilities(device).admit(setting)
-    sides, shape = _sides(axes, x, w, w2), axes.shape(x, w, w2)
-    sizes = {letter: math.prod(side.sizes) for letter, side in sides.items()}
-
-    def compute(operands: Arrays, states: Any, rng: Array) -> Array:
-        x, w, bias, w2, *rest = operands
-        x = start = dequantized(x) if form.norm else x
-        x = _arrange.ordered(x, axes.x_kept, axes.x_summed, transposed=False)
-        w = _arrange.ordered(w, axes.w_summed, axes.w_kept, transposed=True)
-        w2 = None if w2 is None else _arrange.ordered(w2, [0], [1], transposed=True)
-        operands = x, w, bias, w2, *rest
-        placement = _place(plan, axes, sides, operands, dispatcher.serves(device))
-        operands = tuple(
-            _arrange.reshaped(each, functools.partial(placement.shaped, letters=s, sizes=sizes))
-            for each, s in zip(operands, LETTERS, strict=True)
-        )
-        apart = form.residual and is_quantized(x)
-        links = form._replace(residual=False) if apart else form
-        fixed = plan, links, x.dtype.name, tuple(sizes.items()), dispatcher, device, placement
-        seed = _seed(x, len(axes.x_kept), rng) if plan and plan.stochastic else None
-        y = _linear.run(_linear.Site(*fixed), operands, states, seed).reshape(shape)
-        y = y + start.dequantize() if apart else y
-        return _partition.hinted(y, entries_for("the result", shape, axes.output))
-
+    where = setting and dispatcher.capabilities(device).admit(setting), dispatcher, device
+    compute = functools.partial(_compute, form, axes, where)
+    if split:
+        _overlap.check_operands(operands, axes.x_kept, axes.w_summed)
+        if split.group.name not in current_mesh().manual_axes:
+            compute = functools.partial(_overlap.on_shards, compute, split, axes.sequence)
     states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
-    return _partition.automatically(
-        compute, (operands, states, rng), axes.explicit_result(x, w, w2)
-    )
+    out = axes.explicit_result(operands[X], operands[W], operands[W2], split)
+    return _partition.automatically(compute, (operands, states, rng), out)

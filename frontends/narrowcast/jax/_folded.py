@@ -59,11 +59,6 @@ class Folded:
     turned: bool = field(default=False, metadata={"static": True})
     codes: str | None = field(default=None, metadata={"static": True})
 
-    @staticmethod
-    def of(x: Array, *folds: Fold) -> "Folded":
-        """From the joined array."""
-        return Folded(x.reshape(folded_shape(x.shape, folds)), folds)
-
     def in_order(self, by_axis: Sequence[Any]) -> Any:
         """From the order of the axes that it stands for to that of `folds`, or back."""
         return by_axis[::-1] if self.turned else by_axis

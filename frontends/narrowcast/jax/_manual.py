@@ -11,6 +11,7 @@ from jax import lax
 from narrowcast.jax import _partition
 from narrowcast.jax._mesh import Entry, global_mesh_resource
 from narrowcast.jax._split_op import Names, largest
+from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.ops.quantize import Quantize
 
@@ -21,6 +22,8 @@ class Spread(NamedTuple):
     r: Names
     c: Names
     anyhow: Names
+    within: int = 1
+    """How many more devices share it, along an axis that the core's own collectives see to."""
 
 
 def sharing_axes() -> Names:
@@ -39,10 +42,14 @@ def is_checked(names: Names) -> bool:
 
 
 def spreads(
-    x: Any, weights: Sequence[Any], summed: Iterable[Entry], kept: Iterable[Entry]
+    x: Any,
+    weights: Sequence[Any],
+    summed: Iterable[Entry],
+    kept: Iterable[Entry],
+    own: Group | None,
 ) -> tuple[Spread, ...]:
     """For each product's input, weight and gradient. The entries are of the first weight's axes."""
-    names = sharing_axes()
+    names = tuple(name for name in sharing_axes() if not own or name != own.name)
     if not names:
         return ()
     resource, checked = global_mesh_resource(), is_checked(names)
@@ -71,7 +78,8 @@ def spreads(
 
     def product(m: str, k: str, n: str) -> tuple[Spread, ...]:
         sides = (m, k, m + k), (k, n, k + n), (m, n, m + k + n)
-        return tuple(Spread(having(r), having(c), having(both + "?")) for r, c, both in sides)
+        within = own.size if own else 1
+        return tuple(Spread(having(r), having(c), having(s + "?"), within) for r, c, s in sides)
 
     return (*product("m", "k", "n"), *product("m", "n", "k"))[: 3 * len(weights)]
 
@@ -81,14 +89,18 @@ def with_global_amaxes(host: Host, op: Quantize, spread: Spread, arrays: Arrays)
     (x, state, key), amaxes, rest = arrays[:3], arrays[3:5], arrays[5:]
     across = {"": (), "r": spread.r, "c": spread.c, "rc": spread.anyhow, "cr": spread.anyhow}
     spanned = [across[letters] for letters in op.amax.spanned()]
-    if any(spanned) and all(amax is None for amax in amaxes):
+    if any(spanned) and not op.resumed:
+        if all(amax is None for amax in amaxes):
+            amaxes = host.run(op.amax, x, *rest)
         amaxes = tuple(
             jax.tree.map(lambda amax, names=names: largest(amax, names), found)
-            for found, names in zip(host.run(op.amax, x, *rest), spanned, strict=True)
+            for found, names in zip(amaxes, spanned, strict=True)
         )
     if op.stochastic and (spread.r or spread.c):
         sides = zip((spread.r, spread.c), x.shape, strict=True)
-        origin = [lax.axis_index(names) * size if names else 0 for names, size in sides]
+        origin = [
+            lax.axis_index(names) * size * spread.within if names else 0 for names, size in sides
+        ]
         key += jnp.array([0, 0, *origin], jnp.int32)
     return x, state, key, *amaxes, *rest
 

@@ -15,7 +15,7 @@ def as_operand(x: Any, dtype: Any = None) -> Any:
     """An array, unless it is quantized."""
     if not is_quantized(x):
         return jnp.asarray(x, dtype)
-    return Quantized._of(x if dtype is None else x.astype(dtype))
+    return Quantized._of(x if dtype is None else x.astype(dtype))._local()
 
 
 def as_operands(**operands: Any) -> Arrays:

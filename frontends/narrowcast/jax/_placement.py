@@ -6,17 +6,18 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from narrowcast.jax import _manual, _partition
 from narrowcast.jax._folded import Fold, Folded, as_folded, folded_shape, unwrapped
 from narrowcast.jax._host import JaxHost, can_be_split, run_by_rule
-from narrowcast.jax._mesh import Entry, current_mesh, global_mesh_resource, is_active
+from narrowcast.jax._mesh import Entry, current_mesh, devices_along, global_mesh_resource, is_active
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.operands import Held
-from narrowcast_core.numerics.delayed import GRAD, INPUT, TENSORS, WEIGHT
+from narrowcast_core.numerics.delayed import GRAD, INPUT, TENSORS
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Op, stored_labels
 from narrowcast_core.ops.quantize import Quantize
@@ -72,9 +73,11 @@ class Placement(NamedTuple):
         ]
 
         def fold(x: Array, letters: str) -> Folded:
-            if self.tight and x.dtype.name.startswith("float8"):
-                x = x[:, : sizes[letters[1]]]
-            return Folded.of(x, *self._of(letters))
+            codes = x.dtype.name if x.dtype.name.startswith("float8") else None
+            if codes:
+                x = lax.bitcast_convert_type(x, jnp.uint8)
+                x = x[:, : sizes[letters[1]]] if self.tight else x
+            return _refolded(x, self._of(letters), codes)
 
         return tuple(None if x is None else fold(x, s) for x, s in zip(codes, labels, strict=True))
 
@@ -104,11 +107,9 @@ def folded(sides: dict[str, Side], casts: Iterable[Cast], gated: bool) -> Placem
 def gathered(
     rows: Side, summed: Iterable[Entry], kept: Iterable[Entry], mlp: bool
 ) -> frozenset[int]:
-    """The tensors that the `MeshResource` has gathered. The entries are of the first weight's."""
-    resource, found = global_mesh_resource(), set[int]()
-    if is_active(resource.fsdp_resource):
-        found |= {WEIGHT, TENSORS + WEIGHT}
-    if is_active(name := resource.tpsp_resource) and () in rows.entries:
+    """The tensors that sequence parallelism gathers. The entries are of the first weight's."""
+    name, found = global_mesh_resource().tpsp_resource, set[int]()
+    if is_active(name) and any(entry is not None for entry in rows.entries):
         if any(name in (entry or ()) for entry in kept):
             found |= {INPUT, TENSORS + GRAD} if mlp else {INPUT}
         if any(name in (entry or ()) for entry in summed):
@@ -125,14 +126,15 @@ class _MeshHost(JaxHost):
         placement = self._placement
         if isinstance(op, Quantize) and self._turns(op, arrays[0]):
             out = self.run(replace(op, cols=None, deferred=None), *arrays)
-            return *out[:3], out[0].T, out[1].T, None, *out[6:]
+            codes, scale = (_read_by_products(each, keep_whole=True) for each in out[:2])
+            return codes, scale, None, codes.T, scale.T, None, *out[6:]
         if isinstance(op, Quantize) and placement.spreads:
             arrays = _manual.with_global_amaxes(self, op, placement.spreads[op.slot], arrays)
         if not placement.folds:
             return super().run(op, *arrays)
         arrays = tuple(map(as_folded, lax.stop_gradient(arrays)))
         if isinstance(op, Matmul):
-            arrays = tuple(x and _as_products_read(x) for x in arrays)
+            arrays = tuple(x and _read_by_products(x) for x in arrays)
         out = run_by_rule(op, self._dispatcher, self._device, placement.tight, *arrays)
         return (*out[:6], unwrapped(out[6]), out[7]) if isinstance(op, Quantize) else out
 
@@ -153,12 +155,26 @@ class _MeshHost(JaxHost):
         return Folded(y.astype(dtype), (a.in_order(a.folds)[0], b.in_order(b.folds)[0]))
 
 
-def _as_products_read(x: Folded) -> Folded:
-    """The rule keeps whole what must be; this splits what must be split."""
-    entries = [entry or None for fold in x.folds for entry in fold.in_products]
-    mesh = current_mesh()
-    fits = all(
-        mesh.empty or size % math.prod(mesh.shape[name] for name in entry or ()) == 0
-        for size, entry in zip(x.array.shape, entries, strict=True)
-    )
-    return replace(x, array=_partition.hinted(x.array, entries)) if fits else x
+def _refolded(x: Array, folds: tuple[Fold, ...], codes: str | None) -> Folded:
+    """Of a stored array, whose shards are runs of its joined axes.
+
+    XLA would gather it to split an inner axis instead. It need not, by way of the other side.
+    """
+    mesh, shape = current_mesh(), folded_shape(x.shape, folds)
+    for side, fold in enumerate(folds):
+        if names := fold.outer and not mesh.empty and fold.in_products[-1]:
+            if x.shape[1 - side] % devices_along(mesh, names) == 0:
+                x = _partition.hinted(x, [names, ()][:: 1 if side else -1])
+            return _read_by_products(Folded(x.reshape(shape), folds, False, codes))
+    return Folded(x.reshape(shape), folds, False, codes)
+
+
+def _read_by_products(x: Folded, keep_whole: bool = False) -> Folded:
+    """`x`, split as its folds say. A product's rule sees to the axes that must stay whole."""
+    mesh, entries = current_mesh(), [entry for fold in x.folds for entry in fold.in_products]
+    if mesh.empty:
+        return x
+    sides = zip(x.array.shape, entries, strict=True)
+    entries = [None if size % devices_along(mesh, entry) else entry for size, entry in sides]
+    entries = [entry if keep_whole else entry or None for entry in entries]
+    return replace(x, array=_partition.hinted(x.array, entries))

@@ -8,6 +8,7 @@ shape and is never read. What uses the tensor gives its gradient to that.
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -77,7 +78,7 @@ class Quantized(quantized.Quantized):
     @property
     def shape(self) -> tuple[int, ...]:
         """The original's, after any axes along which such tensors are stacked."""
-        return self._stack + self._spec.shape
+        return self._stack + self._local()._spec.shape
 
     @property
     def ndim(self) -> int:
@@ -116,15 +117,44 @@ class Quantized(quantized.Quantized):
     __array__ = __jax_array__ = _refuse_arithmetic
     __array_ufunc__ = __iter__ = None
 
+    def _local(self) -> "Quantized":
+        """Inside a `shard_map` that has split the codes, the tensor that this device's stand for."""
+        codes = self._stored[0]
+        if not isinstance(codes, jax.Array) or not jax.sharding.get_abstract_mesh().manual_axes:
+            return self
+        due, shape = Header.of(self).stored()[0], [*self._spec.shape]
+        if due is None or codes.ndim < 2 or codes.shape[-2:] == due.shape:
+            return self
+        sides = range(self._split), range(self._split, len(shape))
+        ordered = sides[:: -1 if self._layout.transposed else 1]
+        for axes, had, has in zip(ordered, due.shape, codes.shape[-2:], strict=True):
+            if had == has:
+                continue
+            first, *rest = [axis for axis in axes if shape[axis] > 1] or [0]
+            padded = axes is ordered[1] and self._layout.first.extent(due)[1] != math.prod(
+                shape[axis] for axis in axes
+            )
+            if padded or shape[first] * has % had or (rest and shape[first] <= _MOST_BRANCHES):
+                raise ValueError(
+                    f"shard_map has split the codes of a quantized {tuple(shape)} from {due.shape} "
+                    f"to {codes.shape[-2:]}, which is no part of it. Only the first of the summed "
+                    "axes, or of the others, can be split: not the features after a gated or a "
+                    "fused kernel's branches, nor an axis that is padded"
+                )
+            shape[first] = shape[first] * has // had
+        return replace(self, _spec=self._spec._replace(shape=tuple(shape)))
+
     def _checked(self) -> "Quantized":
         """Itself, if its leaves are still what its layout says, and are not differentiated."""
+        self = self._local()
         for name, x, due in zip(ARRAYS, self._stored, Header.of(self).stored(), strict=True):
             found = getattr(x, "shape", None), getattr(getattr(x, "dtype", None), "name", None)
             if due and found != (self._stack + due.shape, due.dtype):
                 raise ValueError(
                     f"the {name} of {self!r} must be {due.dtype} {self._stack + due.shape}; got "
-                    f"{found[1]} {found[0]}. Its leaves cannot be cast, and can be mapped, scanned "
-                    "or split by shard_map only along leading axes that stack whole tensors"
+                    f"{found[1]} {found[0]}. Its leaves cannot be cast, and can be mapped or scanned "
+                    "only along leading axes that stack whole tensors. For shard_map, take its "
+                    "in_specs from leaf_shardings, and cut no block"
                 )
         return replace(self, _stored=_constant(self._stored))
 
@@ -132,11 +162,10 @@ class Quantized(quantized.Quantized):
         """A function of the core's tensor, for each in the stack."""
 
         def one(stored: Arrays) -> Array:
-            return function(
-                quantized.Quantized(self._layout, self._spec, HOST, stored, self._split)
-            )
+            return function(quantized.Quantized(q._layout, q._spec, HOST, stored, q._split))
 
-        return stacked(one, len(self._stack))(self._checked()._stored)
+        q = self._checked()
+        return stacked(one, len(q._stack))(q._stored)
 
     def codes(self) -> Array:
         return self._each(quantized.Quantized.codes)

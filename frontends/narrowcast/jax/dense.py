@@ -9,12 +9,13 @@ from narrowcast.jax._chain import Contraction, chain
 from narrowcast.jax._constraints import constrained
 from narrowcast.jax._logical import Logical
 from narrowcast.jax._operands import as_floats, as_operands, check_bias, check_set
+from narrowcast.jax._overlap import CollectiveOp, CollectiveOpSet, noop_collective_op_set, split_for
 from narrowcast.jax._quantized import is_quantized
 from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
 from narrowcast_core.host import Array
 from narrowcast_core.layers.fused import Form
 
-__all__ = ["dense"]
+__all__ = ["CollectiveOp", "CollectiveOpSet", "dense", "noop_collective_op_set"]
 
 
 def _order(name: str, x: Array, contracted: int | Sequence[int]) -> tuple[list[int], list[int]]:
@@ -32,9 +33,11 @@ def dense(
     bias: Array = None,
     contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (0,)),
     *,
+    transpose_batch_sequence: bool = False,
     input_axes: Logical = None,
     kernel_axes: Logical = None,
     output_axes: Logical = None,
+    collective_op_set: CollectiveOpSet = noop_collective_op_set,
     quantizer_set: QuantizerSet = noop_quantizer_set,
     sr_rng: Array = None,
 ) -> Array:
@@ -46,6 +49,8 @@ def dense(
     Args:
         input_axes, kernel_axes, output_axes: logical axis names, applied as sharding constraints.
             The input's apply where the product reads it, so what they gather is its codes.
+        collective_op_set: overlaps the product with a collective along the sequence, which is the
+            second axis of `x`; the first, if it is a matrix or with `transpose_batch_sequence`.
         quantizer_set: from `QuantizerFactory.create_set`. Its gradient is its next value.
         sr_rng: a random key for stochastic rounding. Without one, the seed is a hash of `x`.
     """
@@ -62,11 +67,14 @@ def dense(
     features = tuple(kernel.shape[axis] for axis in w_kept)
     check_bias(bias, features)
     kernel = constrained("the kernel", kernel, kernel_axes)
-    axes = Contraction(
-        x_kept, x_summed, w_summed, w_kept, input_axes, kernel_axes, None, output_axes
+    names = input_axes, kernel_axes, None, output_axes, not transpose_batch_sequence
+    axes, split = (
+        Contraction(x_kept, x_summed, w_summed, w_kept, *names),
+        split_for(collective_op_set),
     )
-    if quantizer_set._setting or is_quantized(x) or is_quantized(kernel):
-        return chain(Form(), (x, kernel, bias, *[None] * 4), axes, (quantizer_set,), sr_rng)
+    if split or quantizer_set._setting or is_quantized(x) or is_quantized(kernel):
+        operands = x, kernel, bias, None, None, None, None
+        return chain(Form(split=split), operands, axes, (quantizer_set,), sr_rng)
 
     def product(x: Array, w: Array, bias: Array) -> Array:
         x = constrained("the input", x, input_axes)

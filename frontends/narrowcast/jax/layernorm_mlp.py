@@ -16,6 +16,7 @@ from narrowcast.jax._operands import (
     check_norm,
     check_set,
 )
+from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set, pair, split_for
 from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.activation import activation
 from narrowcast.jax.dense import dense
@@ -44,6 +45,7 @@ def layernorm_mlp(
     zero_centered_gamma: bool = False,
     epsilon: float = 1e-6,
     *,
+    transpose_batch_sequence: bool = False,
     norm_input_axes: Logical = None,
     dot_1_input_axes: Logical = None,
     dot_2_input_axes: Logical = None,
@@ -51,6 +53,7 @@ def layernorm_mlp(
     kernel_2_axes: Logical = None,
     activation_type: Sequence[str] = ("gelu",),
     activation_params: Mapping[str, float] | None = None,
+    collective_op_sets: Sequence[CollectiveOpSet] = (noop_collective_op_set,) * 2,
     quantizer_sets: Sequence[QuantizerSet] = (noop_quantizer_set, noop_quantizer_set),
     sr_rng: Array = None,
     return_layernorm_output: bool = False,
@@ -67,6 +70,7 @@ def layernorm_mlp(
         norm_input_axes: logical axis names of `x`, and of the result, applied as constraints.
         dot_1_input_axes, dot_2_input_axes, kernel_1_axes, kernel_2_axes: for each product, the
             `input_axes` and `kernel_axes` of `dense`.
+        collective_op_sets: an all-gather and then a reduce-scatter, to overlap the products.
         return_layernorm_output: returns `(result, the norm's output)`.
         add_residual: adds `x` to the result.
     """
@@ -91,17 +95,20 @@ def layernorm_mlp(
     w = constrained("the first kernel", w, kernel_1_axes)
     w2 = constrained("the second kernel", w2, kernel_2_axes)
     names = dot_1_input_axes, kernel_1_axes, dot_2_input_axes, norm_input_axes
-    axes = Contraction.of_last_axis(x, w, *names)
-    fused = sets[0]._setting is not None and sets[0]._setting == sets[1]._setting
+    axes = Contraction.of_last_axis(x, w, *names, not transpose_batch_sequence)
+    first, second = pair(collective_op_sets)
+    split = split_for(first)
+    fused = bool(sets[0]._setting or split) and sets[0]._setting == sets[1]._setting
+    fused = fused and first.chunks == second.chunks
     if fused and not return_layernorm_output:
-        form = Form(check_norm(x, gamma, beta, *norm), function, bool(add_residual))
+        form = Form(check_norm(x, gamma, beta, *norm), function, bool(add_residual), split=split)
         return chain(form, (x, w, bias, w2, bias2, gamma, beta), axes, sets, sr_rng)
 
     normed = layernorm(x, gamma, beta, *norm)
     start = x if norm_type is None else normed
     if fused:
         operands = start, w, bias, w2, bias2, None, None
-        y = chain(Form(None, function), operands, axes, sets, sr_rng)
+        y = chain(Form(None, function, split=split), operands, axes, sets, sr_rng)
     else:
         rngs = (None, None) if sr_rng is None else jax.random.split(sr_rng)
         h = dense(
@@ -111,6 +118,8 @@ def layernorm_mlp(
             ((-1,), (0,)),
             input_axes=dot_1_input_axes,
             kernel_axes=kernel_1_axes,
+            transpose_batch_sequence=transpose_batch_sequence,
+            collective_op_set=first,
             quantizer_set=sets[0],
             sr_rng=rngs[0],
         )
@@ -123,6 +132,8 @@ def layernorm_mlp(
             input_axes=dot_2_input_axes,
             kernel_axes=kernel_2_axes,
             output_axes=norm_input_axes,
+            transpose_batch_sequence=transpose_batch_sequence,
+            collective_op_set=second,
             quantizer_set=sets[1],
             sr_rng=rngs[1],
         )

@@ -6,6 +6,7 @@ from narrowcast.jax import _logical
 from narrowcast.jax._constraints import entries_for
 from narrowcast.jax._logical import BATCH_AXES, HIDDEN_AXES, SEQLEN_CP_AXES, SEQLEN_TP_AXES
 from narrowcast.jax._mesh import current_mesh, devices_along
+from narrowcast.jax._overlap import GATHER, SCATTER, CollectiveOpSet, noop_collective_op_set
 from narrowcast_core.layers.transformer import Heads
 
 FSDP = _logical.W_FSDP_AXES
@@ -48,3 +49,12 @@ def check_heads(heads: Heads) -> None:
                 f"{heads.groups} groups; make num_attention_heads and num_gqa_groups multiples of "
                 f"{devices}, or change the mesh"
             )
+
+
+def collective_op_sets(layer: Any) -> tuple[CollectiveOpSet, CollectiveOpSet]:
+    """For the first products of one of its branches, and for the last."""
+    if not layer.overlap_collectives:
+        return noop_collective_op_set, noop_collective_op_set
+    if not layer.enable_sequence_parallel:
+        raise ValueError("overlap_collectives=True needs enable_sequence_parallel=True")
+    return GATHER, SCATTER

@@ -18,6 +18,7 @@ from narrowcast.jax._layers.base import (
     kernel,
     kernel_initializer,
 )
+from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set
 from narrowcast.jax.dense import dense
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import Array
@@ -64,7 +65,7 @@ class DenseGeneral(Layer):
         kernel_axes, bias_axes: the parameters' logical axis names.
         axis: the input axes to sum over, in the kernel's order.
         input_axes, output_axes: logical names, applied as sharding constraints; see `dense`.
-        transpose_batch_sequence: a hint; the result is the same in either layout.
+        collective_op_set, transpose_batch_sequence: as for `dense`.
     """
 
     features: int | Sequence[int]
@@ -81,6 +82,7 @@ class DenseGeneral(Layer):
     input_axes: Axes = ()
     transpose_batch_sequence: bool = False
     output_axes: Axes = ()
+    collective_op_set: CollectiveOpSet = noop_collective_op_set
 
     _products = ("",)
 
@@ -107,6 +109,8 @@ class DenseGeneral(Layer):
             input_axes=self.input_axes,
             kernel_axes=self.kernel_axes,
             output_axes=self.output_axes,
+            transpose_batch_sequence=self.transpose_batch_sequence,
+            collective_op_set=self.collective_op_set,
             quantizer_set=self._quantizers(),
             sr_rng=self._sr_rng(),
         )

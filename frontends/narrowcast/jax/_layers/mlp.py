@@ -24,6 +24,7 @@ from narrowcast.jax._layers.base import (
 from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT, refuse_low_rank
 from narrowcast.jax._layers.dropout import dropout
 from narrowcast.jax._layers.norm import Normed, check_norm_type, with_norm
+from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set, pair
 from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.activation import activation
 from narrowcast.jax.dense import dense
@@ -71,7 +72,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
         intermediate_hidden_dropout_dims: the axes along which the dropout mask is shared.
         layernorm_input_axes: logical names of the input and the result, applied as constraints.
         dot_1_input_axes, dot_2_input_axes: the same for what each product reads.
-        transpose_batch_sequence: a hint; the result is the same in either layout.
+        collective_op_sets, transpose_batch_sequence: as for `layernorm_mlp`.
         ffn2_ckpt_name: the result's name, for a checkpoint policy.
     """
 
@@ -99,6 +100,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
     ffn1_ckpt_name: str = "ffn1"
     ffn2_ckpt_name: str = "ffn2"
     transpose_batch_sequence: bool = False
+    collective_op_sets: Sequence[CollectiveOpSet] = (noop_collective_op_set,) * 2
 
     _products = "_0", "_1"
 
@@ -107,6 +109,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
         check_defaults("LayerNormMLP", ffn1_ckpt_name=(self.ffn1_ckpt_name, "ffn1"))
         check_size("intermediate_dim", self.intermediate_dim)
         check_norm_type(self.layernorm_type)
+        pair(self.collective_op_sets)
         check_dropout("intermediate_dropout_rate", self.intermediate_dropout_rate)
         if not isinstance(self.activations, tuple | list) or not self.activations:
             raise ValueError(
@@ -164,7 +167,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
         sets = self._quantizers("_0"), self._quantizers("_1")
         key, returned = self._dropout_key(deterministic), self.return_layernorm_output
         shared: dict[str, Any] = {"sr_rng": self._sr_rng(), "return_layernorm_output": returned}
-        shared |= norm
+        shared |= norm | {"transpose_batch_sequence": self.transpose_batch_sequence}
         if key is None and self._fusible():
             result = layernorm_mlp(
                 x,
@@ -177,6 +180,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
                 kernel_2_axes=self.kernel_axes_2,
                 activation_type=self._branches(),
                 activation_params=self.activation_params,
+                collective_op_sets=self.collective_op_sets,
                 quantizer_sets=sets,
                 add_residual=add_residual,
                 **shared,
@@ -190,6 +194,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
             layernorm_input_axes=self.layernorm_input_axes,
             dot_input_axes=self.dot_1_input_axes,
             kernel_axes=self.kernel_axes_1,
+            collective_op_set=self.collective_op_sets[0],
             quantizer_set=sets[0],
             **shared,
         )
@@ -207,6 +212,8 @@ class LayerNormMLP(Normed, _IntermediateDim):
             input_axes=self.dot_2_input_axes,
             kernel_axes=self.kernel_axes_2,
             output_axes=self.layernorm_input_axes,
+            transpose_batch_sequence=self.transpose_batch_sequence,
+            collective_op_set=self.collective_op_sets[1],
             quantizer_set=sets[1],
             sr_rng=self._sr_rng(),
         )

@@ -63,6 +63,7 @@ class MultiHeadAttention(Layer):
         rotary_pos_emb_group_method: "consecutive" pairs neighbours, and "alternate" the two halves.
         enable_sequence_parallel: splits the input, its norm and the result by sequence, over the
             `MeshResource`'s `tpsp_resource`.
+        overlap_collectives: overlaps the projections with that parallelism's collectives.
         scale_attn_logits: divides the logits by `sqrt(head_dim)`. It is off by default.
         scaled_query_init: divides the query kernel's initial values by that.
         float32_logits: a hint. The logits are always summed in float32.
@@ -109,6 +110,7 @@ class MultiHeadAttention(Layer):
     context_parallel_axis: str = ""
     context_parallel_causal_load_balanced: bool = False
     context_parallel_strategy: _context_parallel.CPStrategy | str = "DEFAULT"
+    overlap_collectives: bool = False
 
     def __post_init__(self) -> None:
         for old, new in _OLD_NAMES.items():
@@ -116,6 +118,7 @@ class MultiHeadAttention(Layer):
                 setattr(self, new, getattr(self, old))
         refuse_low_rank(self)
         check_defaults("MultiHeadAttention", output_layernorm=(self.output_layernorm, None))
+        axes.collective_op_sets(self)
         size = self._heads().size
         if self.enable_rotary_pos_emb:
             positions.check_rotary(
@@ -147,6 +150,7 @@ class MultiHeadAttention(Layer):
         heads, plain = self._heads(), kernel_initializer(self.kernel_init, _DEFAULT_KERNEL_INIT)
         own_memory = memory_width is None
         stream = axes.between_products(self.enable_sequence_parallel)
+        gather, scatter = axes.collective_op_sets(self)
 
         def for_queries(*arguments: Any) -> Array:
             return plain(*arguments) / (heads.size**0.5 if self.scaled_query_init else 1)
@@ -161,6 +165,7 @@ class MultiHeadAttention(Layer):
                 "use_bias": self.use_bias,
                 "bias_init": self.bias_init,
                 "bias_axes": names,
+                "collective_op_set": gather,
             }
 
         def first(needs_norm: bool, *each: Initializer) -> Child:
@@ -194,8 +199,15 @@ class MultiHeadAttention(Layer):
             "num_gqa_groups": heads.groups,
             "scale_factor": None if self.scale_attn_logits else 1.0,
         }
-        names = {"kernel_axes": (axes.TENSOR, axes.FSDP), "bias_axes": (axes.WHOLE,)}
-        names |= {"input_axes": axes.last_input(), "output_axes": stream}
+        names: dict[str, Any] = {
+            "kernel_axes": (axes.TENSOR, axes.FSDP),
+            "bias_axes": (axes.WHOLE,),
+        }
+        names |= {
+            "input_axes": axes.last_input(),
+            "output_axes": stream,
+            "collective_op_set": scatter,
+        }
         return parts | {
             "core_attention": Child(DotProductAttention, (), core),
             "out": Child(DenseGeneral, (heads.query_width,), linear(width, plain) | names),

@@ -9,6 +9,7 @@ from jax.nn import initializers
 
 from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts, as_tuple
 from narrowcast.jax._layers.dense import check_linear, linear_parts
+from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set
 from narrowcast.jax.layernorm import layernorm
 from narrowcast.jax.layernorm_dense import layernorm_dense
 from narrowcast_core.checks import UnsupportedError, check_choice
@@ -127,7 +128,7 @@ class LayerNormDenseGeneral(Normed, _Features):
         return_layernorm_output: gives the norm's result too, which must then be written to memory.
         layernorm_input_axes, dot_input_axes: logical names of what the norm and the product read,
             applied as sharding constraints.
-        transpose_batch_sequence: a hint; the result is the same in either layout.
+        collective_op_set, transpose_batch_sequence: as for `dense`.
         depth_scaling: divides the result.
     """
 
@@ -146,6 +147,7 @@ class LayerNormDenseGeneral(Normed, _Features):
     dot_input_axes: Axes | None = None
     depth_scaling: float | None = None
     transpose_batch_sequence: bool = False
+    collective_op_set: CollectiveOpSet = noop_collective_op_set
 
     _products = ("",)
 
@@ -171,6 +173,8 @@ class LayerNormDenseGeneral(Normed, _Features):
             layernorm_input_axes=self.layernorm_input_axes,
             dot_input_axes=self.dot_input_axes,
             kernel_axes=self.kernel_axes,
+            transpose_batch_sequence=self.transpose_batch_sequence,
+            collective_op_set=self.collective_op_set,
             quantizer_set=self._quantizers(),
             sr_rng=self._sr_rng(),
             return_layernorm_output=self.return_layernorm_output,

@@ -40,6 +40,7 @@ _FOR_ATTENTION = (
     "fuse_qkv_params",
     "transpose_batch_sequence",
     "enable_sequence_parallel",
+    "overlap_collectives",
     "scale_attn_logits",
     "scaled_query_init",
     "window_size",
@@ -72,6 +73,7 @@ class TransformerLayer(Layer):
         drop_path: the chance that an example skips self attention, and likewise the MLP.
         enable_sequence_parallel: splits the input, the result and all between the branches by
             sequence, over the `MeshResource`'s `tpsp_resource`.
+        overlap_collectives: overlaps the products with that parallelism's collectives.
         window_size: applies to cross attention too.
         float32_attention_logits: a hint. The logits are always summed in float32.
     """
@@ -121,9 +123,11 @@ class TransformerLayer(Layer):
     context_parallel_axis: str = ""
     context_parallel_causal_load_balanced: bool = False
     context_parallel_strategy: _context_parallel.CPStrategy | str = "DEFAULT"
+    overlap_collectives: bool = False
 
     def __post_init__(self) -> None:
         refuse_low_rank(self)
+        axes.collective_op_sets(self)
         check_choice("layer_type", self.layer_type, tuple(TransformerLayerType))
         check_heads(self.num_attention_heads, self.num_gqa_groups, None, self.hidden_size)
         check_size("mlp_hidden_size", self.mlp_hidden_size)
@@ -167,6 +171,8 @@ class TransformerLayer(Layer):
             "layernorm_input_axes": self._stream_axes(),
             "dot_1_input_axes": axes.first_input(self.transpose_batch_sequence),
             "dot_2_input_axes": axes.last_input(self.transpose_batch_sequence),
+            "transpose_batch_sequence": self.transpose_batch_sequence,
+            "collective_op_sets": axes.collective_op_sets(self),
             "activations": self.mlp_activations,
             "activation_params": self.mlp_activation_params,
             "intermediate_dropout_rng_name": self.dropout_rng_name,
