@@ -21,17 +21,16 @@ def mix(h: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _line(
-    key: tl.tensor, index: tl.tensor, STREAM: tl.constexpr, COPY: tl.constexpr, AXIS: tl.constexpr
-) -> tl.tensor:
-    index += tl.load(key + 2 + (AXIS ^ COPY))
-    seed = mix(tl.load(key) + (4 * STREAM + 2 * COPY + AXIS + 1))
+def _line(key: tl.tensor, local: tl.tensor, COPY: tl.constexpr, AXIS: tl.constexpr) -> tl.tensor:
+    SIDE: tl.constexpr = AXIS ^ COPY.number
+    index = local + tl.load(key + 2 + SIDE)
+    for i in tl.static_range(len(COPY.gaps[SIDE])):
+        index += local // COPY.gaps[SIDE][i][0] * COPY.gaps[SIDE][i][1]
+    seed = mix(tl.load(key) + (4 * COPY.slot + 2 * COPY.number + AXIS + 1))
     return mix(mix(index ^ seed) + tl.load(key + 1))
 
 
 @triton.jit
-def uniform(
-    key: tl.tensor, r: tl.tensor, c: tl.tensor, STREAM: tl.constexpr, COPY: tl.constexpr
-) -> tl.tensor:
-    h = _line(key, r, STREAM, COPY, 0)[:, None] ^ _line(key, c, STREAM, COPY, 1)[None, :]
+def uniform(key: tl.tensor, r: tl.tensor, c: tl.tensor, COPY: tl.constexpr) -> tl.tensor:
+    h = _line(key, r, COPY, 0)[:, None] ^ _line(key, c, COPY, 1)[None, :]
     return (_scramble(h) >> 8) & 0xFFFFFF

@@ -22,6 +22,7 @@ from narrowcast_backends.program import Buffer, Program, Width
 from narrowcast_backends.target import Target, Tile
 from narrowcast_core.cast import Cast, cdiv
 from narrowcast_core.host import Specs
+from narrowcast_core.numerics.noise import NO_GAPS, Gaps
 from narrowcast_core.numerics.scales import multiplier_limit
 from narrowcast_core.ops.quantize import SUMS, Quantize
 
@@ -38,13 +39,16 @@ class Copy:
     limit: float
     native: Any
     clamp: bool
+    gaps: Gaps
 
     @staticmethod
-    def of(cast: Cast, dtype: str, target: Target, number: int = 0, slot: int = 0) -> "Copy":
+    def of(
+        cast: Cast, dtype: str, target: Target, number: int = 0, slot: int = 0, gaps: Gaps = NO_GAPS
+    ) -> "Copy":
         native = elements.triton_type(cast.format) if cast.format in target.converts else None
         clamp = cast.stochastic or not (native and target.saturates)
         slot = slot if cast.stochastic else 0
-        return Copy(cast, number, slot, multiplier_limit(cast, dtype), native, clamp)
+        return Copy(cast, number, slot, multiplier_limit(cast, dtype), native, clamp, gaps)
 
 
 @triton.jit
@@ -95,7 +99,7 @@ def encode(
         v = tl.reshape(elements.saturate(blocks, s[:, None, :, None], E, COPY.clamp), [ROWS, COLS])
 
     if CAST.stochastic:
-        code = elements.encode(v, noise.uniform(key, r, c, COPY.slot, COPY.number), E, None)
+        code = elements.encode(v, noise.uniform(key, r, c, COPY), E, None)
     else:
         code = elements.encode(v, None, E, COPY.native)
     return code, scale, scales.divide(1.0, tensor_s)
@@ -238,8 +242,8 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
         stride_t=_stride(*out[3:5]),
         partials=partials,
         state_offset=op.slot * state.spec.shape[1] if state else 0,
-        FIRST=op.rows and Copy.of(op.rows, source.spec.dtype, target, 0, op.slot),
-        SECOND=op.cols and Copy.of(op.cols, source.spec.dtype, target, 1, op.slot),
+        FIRST=op.rows and Copy.of(op.rows, source.spec.dtype, target, 0, op.slot, op.gaps),
+        SECOND=op.cols and Copy.of(op.cols, source.spec.dtype, target, 1, op.slot, op.gaps),
         MIRRORED=op.mirrored,
         ROWS=tile.rows,
         COLS=tile.cols,

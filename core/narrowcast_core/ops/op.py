@@ -59,6 +59,10 @@ class Shard(abc.ABC):
     @abc.abstractmethod
     def index(self, letter: str) -> Array: ...
 
+    def place(self, letter: str, size: int) -> tuple[Array, tuple[tuple[int, int], ...]]:
+        """Where a shard of this size starts along that axis, and any of `noise.Gaps` in it."""
+        return self.index(letter) * size, ()
+
     @abc.abstractmethod
     def max(self, x: Array, letters: str) -> Array: ...
 

@@ -32,6 +32,7 @@ class Quantize(Op):
         deferred: the copy, 0 or 1, that is left for `resume` to make. In place of its scales
             comes a note, which that op takes as the copy's amax.
         resumed: a delayed cast's note is its multiplier. No state is read or recorded.
+        gaps: where a shard's rows and columns lie in the whole, for stochastic rounding.
     """
 
     rows: Cast | None
@@ -41,6 +42,7 @@ class Quantize(Op):
     sums: str | None = None
     deferred: int | None = None
     resumed: bool = False
+    gaps: noise.Gaps = noise.NO_GAPS
 
     @property
     def casts(self) -> list[Cast]:
@@ -124,7 +126,9 @@ class Quantize(Op):
                 results += None, cast and self._note(host, cast, copy, state, amaxes[i]), None
                 continue
             shape = copy.shape[0], cast.width(copy.shape[1])
-            draws = noise.uniform(host, key, self.slot, shape, i == 1) if cast.stochastic else None
+            draws = None
+            if cast.stochastic:
+                draws = noise.uniform(host, key, self.slot, shape, i == 1, self.gaps)
             code, found = self._encode(host, cast, copy, dtype, state, draws, amaxes[i])
             results += _store(host, cast, code, found.scale, found.tensor_scale, shape[0])
         return *results, recorded, sums
@@ -177,10 +181,11 @@ class Quantize(Op):
         (x, state, key), amaxes, rest = arrays[:3], arrays[3:5], arrays[5:]
         if all(amax is None for amax in amaxes) and shard.splits("".join(self.amax.spanned())):
             amaxes = self.amax.run_shard(host, shard, (x, *rest))
-        if self.stochastic:
-            origin = [shard.index(axis) * size for axis, size in zip("rc", x.shape, strict=True)]
-            key = host.xp.concatenate([key[:2], key[2:] + host.xp.stack(origin)])
         local = replace(self, sums="float32") if self.sums and shard.splits("r") else self
+        if self.stochastic:
+            origin, gaps = zip(*map(shard.place, "rc", x.shape), strict=True)
+            key = host.xp.concatenate([key[:2], key[2:] + host.xp.stack(origin)])
+            local = replace(local, gaps=gaps) if any(gaps) else local
         *copies, state, sums = host.run(local, x, state, key, *amaxes, *rest)
         return (
             *copies,

@@ -13,7 +13,7 @@ from narrowcast.jax import _arrange, _linear, _manual, _overlap, _partition, _pl
 from narrowcast.jax._constraints import entries_for, overlaid
 from narrowcast.jax._host import device_of
 from narrowcast.jax._logical import Logical, resolve
-from narrowcast.jax._mesh import Entry, current_mesh, names_in
+from narrowcast.jax._mesh import Entry, current_mesh, global_mesh_resource, names_in
 from narrowcast.jax._operands import as_operand
 from narrowcast.jax._placement import LETTERS, Placement, Side
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
@@ -87,8 +87,8 @@ def _sides(axes: Contraction, x: Any, w: Any, w2: Any) -> dict[str, Side]:
     kept: list[Entry] = [None] * w.ndim
     if manual := jax.sharding.get_abstract_mesh().manual_axes:  # The ops may have only these.
         read = _or_typed(x, read)
-    if manual or None not in _picked(read, axes.x_kept):
-        taken = {name for entry in read for name in entry or ()}
+    if manual or resolve(axes.inputs):
+        taken = {global_mesh_resource().fsdp_resource, *(n for entry in read for n in entry or ())}
         kept = _or_typed(w, entries_for("the kernel", w.shape, axes.kernel))
         kept = [entry and tuple(name for name in entry if name not in taken) for entry in kept]
     sides = {

@@ -1,9 +1,26 @@
 """The core's collectives, inside `shard_map`. XLA decides what overlaps them."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from narrowcast_core.collectives import Group
+
+
+def _as_bytes(x: Array, move: Callable[[Array], Array]) -> Array:
+    """XLA may widen FP8 for a collective."""
+    if not x.dtype.name.startswith("float8"):
+        return move(x)
+    return lax.bitcast_convert_type(move(lax.bitcast_convert_type(x, jnp.uint8)), x.dtype)
+
+
+def largest(x: Array, names: tuple[str, ...]) -> Array:
+    """Of fp32 magnitudes, over these mesh axes. As integers, a NaN is the largest."""
+    if not names:
+        return x
+    bits = lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF  # A NaN may have its sign set.
+    return lax.bitcast_convert_type(lax.pmax(bits, names), x.dtype)
 
 
 class JaxCollectives:
@@ -14,21 +31,20 @@ class JaxCollectives:
         return lax.psum(x, group.name)  # type: ignore[no-any-return]
 
     def all_max(self, x: Array, group: Group) -> Array:
-        bits = lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF  # A NaN may have its sign set.
-        return lax.bitcast_convert_type(lax.pmax(bits, group.name), x.dtype)
+        return largest(x, (group.name,))
 
     def all_gather(self, x: Array, group: Group) -> Array:
-        return lax.all_gather(x, group.name, tiled=True)  # type: ignore[no-any-return]
+        return _as_bytes(x, lambda x: lax.all_gather(x, group.name, tiled=True))
 
     def reduce_scatter(self, x: Array, group: Group) -> Array:
         return lax.psum_scatter(x, group.name, tiled=True)  # type: ignore[no-any-return]
 
     def all_to_all(self, x: Array, group: Group) -> Array:
-        return lax.all_to_all(x, group.name, 0, 0, tiled=True)  # type: ignore[no-any-return]
+        return _as_bytes(x, lambda x: lax.all_to_all(x, group.name, 0, 0, tiled=True))
 
     def shift(self, x: Array, group: Group, by: int = 1) -> Array:
         ring = [(rank, (rank + by) % group.size) for rank in range(group.size)]
-        return lax.ppermute(x, group.name, ring)  # type: ignore[no-any-return]
+        return _as_bytes(x, lambda x: lax.ppermute(x, group.name, ring))
 
     def wait(self, started: Array) -> Array:
         return started

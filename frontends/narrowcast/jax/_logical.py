@@ -101,6 +101,8 @@ def resolve(axes: Logical) -> list[Entry]:
         names = names_in(each)
         found = tuple(axis for name in names for axis in mapped[name])
         free = (names and not known.intersection(names)) or (each == BATCH_AXES and not found)
-        return None if free else found
+        # The layers' own sequence: unless it must be gathered, it stays as the caller has split it.
+        loose = isinstance(each, tuple) and not found and not is_active(resource.tpsp_resource)
+        return None if free or loose else found
 
     return [entry(each) for each in axes]

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 
 from narrowcast.jax import _partition
+from narrowcast.jax._collectives import largest
 from narrowcast.jax._mesh import Entry, global_mesh_resource
-from narrowcast.jax._split_op import Names, largest
+from narrowcast.jax._split_op import Names
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.ops.quantize import Quantize

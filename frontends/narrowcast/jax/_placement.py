@@ -164,7 +164,8 @@ def _refolded(x: Array, folds: tuple[Fold, ...], codes: str | None) -> Folded:
     for side, fold in enumerate(folds):
         if names := fold.outer and not mesh.empty and fold.in_products[-1]:
             if x.shape[1 - side] % devices_along(mesh, names) == 0:
-                x = _partition.hinted(x, [names, ()][:: 1 if side else -1])
+                for split in side, 1 - side:
+                    x = _partition.hinted(x, [None, names] if split else [names, None])
             return _read_by_products(Folded(x.reshape(shape), folds, False, codes))
     return Folded(x.reshape(shape), folds, False, codes)
 

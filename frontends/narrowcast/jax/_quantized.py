@@ -118,7 +118,7 @@ class Quantized(quantized.Quantized):
     __array_ufunc__ = __iter__ = None
 
     def _local(self) -> "Quantized":
-        """Inside a `shard_map` that has split the codes, the tensor that this device's stand for."""
+        """Inside a `shard_map` that has split the codes, the tensor that this device holds."""
         codes = self._stored[0]
         if not isinstance(codes, jax.Array) or not jax.sharding.get_abstract_mesh().manual_axes:
             return self
@@ -152,9 +152,9 @@ class Quantized(quantized.Quantized):
             if due and found != (self._stack + due.shape, due.dtype):
                 raise ValueError(
                     f"the {name} of {self!r} must be {due.dtype} {self._stack + due.shape}; got "
-                    f"{found[1]} {found[0]}. Its leaves cannot be cast, and can be mapped or scanned "
-                    "only along leading axes that stack whole tensors. For shard_map, take its "
-                    "in_specs from leaf_shardings, and cut no block"
+                    f"{found[1]} {found[0]}. Its leaves cannot be cast, and can be mapped or "
+                    "scanned only along leading axes that stack whole tensors. For shard_map, take "
+                    "its in_specs from leaf_shardings, and cut no block"
                 )
         return replace(self, _stored=_constant(self._stored))
 

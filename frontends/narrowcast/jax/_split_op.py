@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from narrowcast.jax._collectives import largest
 from narrowcast.jax._folded import Fold, Folded, folded_shape
 from narrowcast_core.cast import round_up
 from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
@@ -85,6 +86,7 @@ class SplitOp:
         units: for each factor that can be split, the most shards that it can have.
         tight: no cast has blocks, and the global codes have no padding. Each device pads its own,
             so shards may have any size.
+        sizes: for each letter, those of its factors.
     """
 
     op: Op
@@ -93,6 +95,7 @@ class SplitOp:
     results: tuple[Place, ...]
     units: Mapping[str, int]
     tight: bool
+    sizes: Mapping[str, tuple[int, ...]]
 
     @staticmethod
     def of(op: Op, arrays: Sequence[Folded | None], tight: bool) -> "SplitOp":
@@ -133,7 +136,8 @@ class SplitOp:
         if tight and isinstance(op, Transpose):
             op, multiples = replace(op, padding=0), {"r": 1, "c": 1}
         units = _units((*operands, *results), multiples)
-        return SplitOp(op, (len(arrays), len(due)), operands, results, units, tight)
+        sizes = {letter: fold.shape(size) for letter, (fold, size) in along.items()}
+        return SplitOp(op, (len(arrays), len(due)), operands, results, units, tight, sizes)
 
     @property
     def is_product(self) -> bool:
@@ -222,6 +226,20 @@ class _Shard(Shard):
     def index(self, letter: str) -> Array:
         return lax.axis_index(self._names(letter)) if self.splits(letter) else jnp.int32(0)
 
+    def place(self, letter: str, size: int) -> tuple[Array, tuple[tuple[int, int], ...]]:
+        sizes = self._whole.sizes.get(letter, ())
+        factors = [*(f"{letter}{i}" for i in range(len(sizes) - 1)), letter]
+        origin, gaps, run, stride = jnp.int32(0), [], 1, 1
+        for factor, whole in reversed(list(zip(factors, sizes, strict=False))):
+            names = self._splitting.factors.get(factor, ())
+            part = whole // math.prod(map(lax.axis_size, names))
+            if names:
+                origin += lax.axis_index(names) * part * stride
+            if names and factor != factors[0]:
+                gaps.append((run * part, (whole - part) * stride))
+            run, stride = run * part, stride * whole
+        return origin, tuple(gaps)
+
     def max(self, x: Array, letters: str) -> Array:
         return largest(x, self._names(letters))
 
@@ -236,11 +254,3 @@ class _Shard(Shard):
                     names = tuple(name for name in names if name not in more)
             x = Folded(x, place.folds).joined()
         return lax.psum(x, names) if names else x
-
-
-def largest(x: Array, names: Names) -> Array:
-    """Of fp32 magnitudes, over these mesh axes. As integers, a NaN is the largest."""
-    if not names:
-        return x
-    bits = lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
-    return lax.bitcast_convert_type(lax.pmax(bits, names), x.dtype)
