@@ -122,6 +122,7 @@ def _place(
         held = (cast for each in filter(is_quantized, operands) for cast in each._layout.casts())
         casts = *(plan.casts() if plan else ()), *held
         placement = _placement.folded(sides, casts, gated=mlp and len(sides["n"].sizes) > 1)
+    if placement.folds and _placement.has_mesh(operands):
         placement = placement._replace(gathered=_placement.gathered(sides["m"], summed, kept, mlp))
     spreads = _manual.spreads(operands[X], weights, summed, kept, form.split and form.split.group)
     return placement._replace(spreads=spreads)

@@ -70,7 +70,8 @@ class _Arithmetic:
         return x.astype(dtype)
 
     def bitcast(self, x: Array, dtype: str) -> Array:
-        return lax.bitcast_convert_type(x, jnp.dtype(dtype))
+        # XLA would take a copy for another array, and gather it again.
+        return x if x.dtype == dtype else lax.bitcast_convert_type(x, jnp.dtype(dtype))
 
     def constant(self, values: Sequence[Any] | float, dtype: str, like: Array) -> Array:
         return jnp.asarray(values, dtype)

@@ -12,15 +12,22 @@ from jax import lax
 from narrowcast.jax import _manual, _partition
 from narrowcast.jax._folded import Fold, Folded, as_folded, folded_shape, unwrapped
 from narrowcast.jax._host import JaxHost, can_be_split, run_by_rule
-from narrowcast.jax._mesh import Entry, current_mesh, devices_along, global_mesh_resource, is_active
+from narrowcast.jax._mesh import (
+    Entry,
+    MeshResource,
+    current_mesh,
+    devices_along,
+    global_mesh_resource,
+    is_active,
+)
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.operands import Held
-from narrowcast_core.numerics.delayed import GRAD, INPUT, TENSORS
-from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.numerics.delayed import GRAD, INPUT, TENSORS, WEIGHT
 from narrowcast_core.ops.op import Op, stored_labels
 from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.transpose import Transpose
 
 LETTERS = "mk", "kn", "n", "fo", "o", "k", "k"
 """The axes of a layer's operands. `n` has an activation's branches, and `f` is one of them."""
@@ -86,11 +93,14 @@ class Placement(NamedTuple):
         return _MeshHost(dispatcher, device, self) if on_mesh else JaxHost(dispatcher, device)
 
 
+def has_mesh(operands: Any) -> bool:
+    return bool(max(_partition.mesh_of(operands).size, current_mesh().size) > 1)
+
+
 def is_partitioned(operands: Any, on_kernels: bool) -> bool:
-    """Shardings may be unknown until XLA compiles. The reference is then left to its devices."""
-    known = max(_partition.mesh_of(operands).size, current_mesh().size) > 1
+    """Without a mesh, XLA may yet have one. It can split the reference's operations by itself."""
     empty = any(leaf.size == 0 for leaf in jax.tree.leaves(operands))
-    return can_be_split() and (known or on_kernels) and not empty
+    return can_be_split() and (on_kernels or has_mesh(operands)) and not empty
 
 
 def folded(sides: dict[str, Side], casts: Iterable[Cast], gated: bool) -> Placement:
@@ -107,8 +117,11 @@ def folded(sides: dict[str, Side], casts: Iterable[Cast], gated: bool) -> Placem
 def gathered(
     rows: Side, summed: Iterable[Entry], kept: Iterable[Entry], mlp: bool
 ) -> frozenset[int]:
-    """The tensors that sequence parallelism gathers. The entries are of the first weight's."""
-    name, found = global_mesh_resource().tpsp_resource, set[int]()
+    """The tensors that products may gather. The entries are of the first weight's."""
+    resource, found = global_mesh_resource(), set[int]()
+    if is_active(resource.fsdp_resource) or resource == MeshResource():
+        found |= {WEIGHT, TENSORS + WEIGHT}
+    name = resource.tpsp_resource
     if is_active(name) and any(entry is not None for entry in rows.entries):
         if any(name in (entry or ()) for entry in kept):
             found |= {INPUT, TENSORS + GRAD} if mlp else {INPUT}
@@ -124,27 +137,31 @@ class _MeshHost(JaxHost):
 
     def run(self, op: Op, *arrays: Any) -> Arrays:
         placement = self._placement
-        if isinstance(op, Quantize) and self._turns(op, arrays[0]):
+        if isinstance(op, Transpose) and self._turns(WEIGHT, op.cast, arrays[0]) and not op.padding:
+            return arrays[0].T, arrays[1].T
+        if not isinstance(op, Quantize):
+            return self._run(op, arrays)
+        if op.rows == op.cols and self._turns(op.slot, op.rows, arrays[0]):
             out = self.run(replace(op, cols=None, deferred=None), *arrays)
-            codes, scale = (_read_by_products(each, keep_whole=True) for each in out[:2])
-            return codes, scale, None, codes.T, scale.T, None, *out[6:]
-        if isinstance(op, Quantize) and placement.spreads:
+            return *out[:3], out[0].T, out[1].T, None, *out[6:]
+        if placement.spreads:
             arrays = _manual.with_global_amaxes(self, op, placement.spreads[op.slot], arrays)
-        if not placement.folds:
-            return super().run(op, *arrays)
-        arrays = tuple(map(as_folded, lax.stop_gradient(arrays)))
-        if isinstance(op, Matmul):
-            arrays = tuple(x and _read_by_products(x) for x in arrays)
-        out = run_by_rule(op, self._dispatcher, self._device, placement.tight, *arrays)
-        return (*out[:6], unwrapped(out[6]), out[7]) if isinstance(op, Quantize) else out
+        *copies, state, sums = self._run(op, arrays)
+        if placement.folds:
+            copies = [x and _read_by_products(x) for x in copies]
+        return *copies, unwrapped(state), sums
 
-    def _turns(self, op: Quantize, x: Folded) -> bool:
-        """Whether to make one copy, so that one gather serves both, and transpose it after that."""
-        cast, placement = op.rows, self._placement
-        if op.slot not in placement.gathered or not cast or cast != op.cols:
+    def _run(self, op: Op, arrays: Arrays) -> Arrays:
+        if not self._placement.folds:
+            return super().run(op, *arrays)
+        operands = map(as_folded, lax.stop_gradient(arrays))
+        return run_by_rule(op, self._dispatcher, self._device, self._placement.tight, *operands)  # type: ignore[no-any-return]
+
+    def _turns(self, slot: int, cast: Cast | None, x: Folded) -> bool:
+        """Whether one copy, and so one gather, serves both: the other is transposed after it."""
+        if slot not in self._placement.gathered or not cast or cast.packed or cast.stochastic:
             return False
-        unpadded = placement.tight or all(cast.width(size) == size for size in x.shape)
-        return cast.mirrors and not cast.packed and not cast.stochastic and unpadded
+        return cast.mirrors and (self._placement.tight or all(cast.width(n) == n for n in x.shape))
 
     def dot(self, a: Any, b: Any, dtype: str, bias: Any = None) -> Any:
         if not self._placement.folds:
@@ -162,20 +179,20 @@ def _refolded(x: Array, folds: tuple[Fold, ...], codes: str | None) -> Folded:
     """
     mesh, shape = current_mesh(), folded_shape(x.shape, folds)
     for side, fold in enumerate(folds):
-        if names := fold.outer and not mesh.empty and fold.in_products[-1]:
-            if x.shape[1 - side] % devices_along(mesh, names) == 0:
-                for split in side, 1 - side:
-                    x = _partition.hinted(x, [None, names] if split else [names, None])
-            return _read_by_products(Folded(x.reshape(shape), folds, False, codes))
-    return Folded(x.reshape(shape), folds, False, codes)
+        names = fold.in_products[-1] if fold.outer and not mesh.empty else None
+        if names and x.shape[1 - side] % devices_along(mesh, names) == 0:
+            for split in side, 1 - side:
+                x = _partition.hinted(x, [None, names] if split else [names, None])
+    return _read_by_products(Folded(x.reshape(shape), folds, False, codes))
 
 
-def _read_by_products(x: Folded, keep_whole: bool = False) -> Folded:
+def _read_by_products(x: Folded) -> Folded:
     """`x`, split as its folds say. A product's rule sees to the axes that must stay whole."""
     mesh, entries = current_mesh(), [entry for fold in x.folds for entry in fold.in_products]
     if mesh.empty:
         return x
     sides = zip(x.array.shape, entries, strict=True)
-    entries = [None if size % devices_along(mesh, entry) else entry for size, entry in sides]
-    entries = [entry if keep_whole else entry or None for entry in entries]
+    entries = [
+        None if size % devices_along(mesh, entry) else entry or None for size, entry in sides
+    ]
     return replace(x, array=_partition.hinted(x.array, entries))

@@ -33,10 +33,12 @@ def _limits(whole: SplitOp) -> dict[str, Names]:
     }
 
 
-def _notation(whole: SplitOp) -> str:
+def _notation(whole: SplitOp, mesh: Any) -> str:
     """Shardy's. Shardings spread between the axes that have one name."""
     limits, unrelated = _limits(whole), (f"x{i}" for i in itertools.count())
-    shared = {factor for factor in whole.units if limits.get(factor) != ()}
+    sizes = [size for size in mesh.shape.values() if size > 1] or [1]
+    fitting = (f for f, units in whole.units.items() if any(units % size == 0 for size in sizes))
+    shared = {factor for factor in fitting if limits.get(factor) != ()}
 
     def names(place: Place, related: bool) -> str:
         return " ".join(f if related and f in shared else next(unrelated) for f in place.factors)
@@ -134,7 +136,11 @@ def _by_partitioner(whole: SplitOp, host: Host, around: Any, left: Any) -> Calla
 
     # The inner `jit` holds the constants, which `custom_partitioning` does not allow.
     call = custom_partitioning(lambda *arrays: jax.jit(_unsplit(whole, host))(*arrays))
-    call.def_partition(partition=partition, sharding_rule=_notation(whole), decode_shardings=False)
+    call.def_partition(
+        partition=partition,
+        sharding_rule=lambda mesh, *_: _notation(whole, mesh),
+        decode_shardings=False,
+    )
     return call
 
 
