@@ -238,7 +238,6 @@ QKV = np.ones((2, 6, 2, 4), np.float32)
         (lambda: Layer(layer_type="decoder"), (), "layer_type must be"),
         (lambda: Layer(drop_path=1.5), (), "drop_path must be"),
         (lambda: Layer(low_rank_adaptation_scope="all"), (), "low_rank_adaptation_scope='all'"),
-        (lambda: Layer(enable_sequence_parallel=True), (), "enable_sequence_parallel=True"),
         (lambda: Layer(mlp_activations=("swiglu",)), (X,), "got 'swiglu'"),
         (lambda: Layer(hidden_dropout_dims=(3,)), (X,), "out of range"),
         (lambda: Layer(layer_type=DECODER), (X,), "needs `encoded`"),

@@ -3,6 +3,12 @@
 It also stands for the package `transformer_engine_jax`, which they ask about the GPU.
 """
 
+from narrowcast.jax.dense import CollectiveOp, CollectiveOpSet, noop_collective_op_set
 from narrowcast.jax.quantize import get_device_compute_capability
 
-__all__ = ["get_device_compute_capability"]
+__all__ = [
+    "CollectiveOp",
+    "CollectiveOpSet",
+    "get_device_compute_capability",
+    "noop_collective_op_set",
+]
