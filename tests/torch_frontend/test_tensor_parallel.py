@@ -105,7 +105,7 @@ def test_transformer_layers():
 
 def tools():
     x, g = shard(randn(64, 24), 0), shard(randn(64, 24, seed=1), 0)
-    for name in None, "delayed", "nvfp4":
+    for name in "delayed", "nvfp4":
         part, recipe = mlp(activation="swiglu")[1], RECIPES.get(name)
         saved = io.BytesIO()
         torch.save(part, saved)

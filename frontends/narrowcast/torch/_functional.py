@@ -69,7 +69,8 @@ def quantized_output(owner: Scaled, y: Tensor, split: Split | None = None) -> Te
     if key is None:
         return y
     sharded = split is not None and (split.mode == COLUMN or split.sequence)
-    return _linear.as_input(_keys(owner, key)[0], y, *(split.group if split and sharded else ()))
+    group = split.group if split and sharded else ()
+    return _linear.as_input(_keys(owner, key)[0], y, *group)  # type: ignore[no-any-return]
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -170,7 +170,7 @@ _after = _define(
 
 class LayerHost(TorchHost):
     def after(self, x: Tensor, other: Tensor) -> Tensor:
-        return x if is_real(x) else _after(x, other)  # type: ignore[no-any-return]
+        return x if is_real(x) else _after(x, other)
 
     def run(self, op: Op, *arrays: Any) -> Arrays:
         if is_eager(arrays[0]):

@@ -73,8 +73,8 @@ def sum_sequence_parallel_grads(model: torch.nn.Module, tp_group: dist.ProcessGr
     alike = defaultdict(list)
     for parameter in model.parameters():
         if getattr(parameter, "sequence_parallel", False):
-            grads = parameter.grad, getattr(parameter, "main_grad", None)
-            local = (getattr(g, "_local_tensor", g) for g in grads if g is not None)
+            both = parameter.grad, getattr(parameter, "main_grad", None)
+            local = (getattr(g, "_local_tensor", g) for g in both if g is not None)
             for grad in {g.data_ptr(): g for g in local}.values():  # One may be the other.
                 alike[grad.device, grad.dtype].append(grad)
     for grads in alike.values():

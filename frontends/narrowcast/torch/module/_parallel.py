@@ -107,7 +107,7 @@ class Member(torch.nn.Module):
     @property
     def tp_group(self) -> dist.ProcessGroup | None:
         member = self._membership
-        return member and process_group(Group(member.name, member.size))
+        return None if member is None else process_group(Group(member.name, member.size))
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """For a layer that was built with `tp_size` alone, and for the layers inside it."""
