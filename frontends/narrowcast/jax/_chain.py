@@ -66,7 +66,7 @@ class Contraction(NamedTuple):
                 others = tuple(n for n in names_in(spec[self.sequence]) if n != name)
                 entries[self.sequence] = others + (name,) * (split.mode == ROW)
             read = overlaid(spec, entries, mesh)
-            out = _partition.product_spec(read, self.x_kept, explicit_spec(w), self.w_kept)
+            out = _partition.product_spec(tuple(read), self.x_kept, explicit_spec(w), self.w_kept)
         else:
             out = _partition.product_spec(spec, self.x_kept, explicit_spec(w2), [1])
         return overlaid(out, entries_for("the result", self.shape(x, w, w2), self.output), mesh)
@@ -165,7 +165,7 @@ def _compute(
     seed = _seed(x, len(axes.x_kept), rng) if plan and plan.stochastic else None
     y = _linear.run(_linear.Site(*fixed), operands, states, seed)
     if split is None or w2 is not None:
-        y = y.reshape(shape) + start.dequantize() if apart else y.reshape(shape)
+        y = y.reshape(shape) + dequantized(start) if apart else y.reshape(shape)
         return _partition.hinted(y, entries_for("the result", shape, axes.output))
     if split.mode == ROW:
         shape[axes.sequence] //= split.group.size

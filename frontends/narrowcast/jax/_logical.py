@@ -87,8 +87,8 @@ def resolve(axes: Logical) -> list[Entry]:
     flat = [name for each in axes for name in names_in(each)]
     known = {name for name, _ in rules}
     mapped = dict(zip(flat, map(names_in, logical_to_mesh_axes(flat, rules) or ()), strict=True))
-    for name, entry in mapped.items():
-        check_axes(f"the rule for the logical axis {name!r}", entry, mesh)
+    for name, mesh_axes in mapped.items():
+        check_axes(f"the rule for the logical axis {name!r}", mesh_axes, mesh)
     if not rules or (
         flat and not any(mapped.values()) and not known & set(flat) - set(_own_rules())
     ):

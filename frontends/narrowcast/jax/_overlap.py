@@ -121,7 +121,7 @@ def on_shards(
     apart = [entry or () for entry in entries_for("the input", x.shape, names)[:tokens]]
     apart[sequence] = *(n for n in apart[sequence] if n != name), name
     whole = [tuple(n for n in entry if n != name) for entry in apart]
-    features = [None] * (w.ndim - 2) + [name]
+    features: list[Any] = [None] * (w.ndim - 2) + [name]
     specs: list[Any]
     if split.mode == ROW:
         specs, out = [[*whole, name], [name], [], [], [], [], []], apart
