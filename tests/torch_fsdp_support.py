@@ -5,6 +5,8 @@ import contextlib
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint import state_dict as states
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
@@ -92,3 +94,14 @@ def assert_alike(got, want, *notes):
         assert_equal(got, want)
     except AssertionError as error:
         raise AssertionError(f"{notes}: {error}") from None
+
+
+def both(model, optimizer, **options):
+    found = states.get_state_dict(model, optimizer, options=states.StateDictOptions(**options))
+    return dict(zip(("model", "optimizer"), found, strict=True))
+
+
+def load(model, optimizer, path):
+    dcp.load(state := both(model, optimizer), checkpoint_id=path)
+    given = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
+    states.set_state_dict(model, optimizer, **given)

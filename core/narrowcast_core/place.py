@@ -6,6 +6,7 @@ nearest edges of blocks. So they are a plain slice of the whole matrix's arrays.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple, TypeAlias
@@ -49,6 +50,7 @@ def stored_axes(layout: Layout) -> tuple[tuple[Axis, ...], ...]:
     return *found, *[()] * (6 - len(found))
 
 
+@functools.lru_cache(maxsize=256)
 def multiples(layout: Layout) -> tuple[int, int]:
     """The rows and columns at whose multiples a cut leaves each side arrays of its own."""
     casts = layout.first, layout.second
@@ -61,6 +63,11 @@ def chunks(span: Span, count: int) -> list[Span]:
     start, stop = span
     edges = [min(start + i * cdiv(stop - start, count), stop) for i in range(count + 1)]
     return list(itertools.pairwise(edges))
+
+
+@functools.lru_cache(maxsize=1024)
+def _cut(stops: tuple[int, ...], size: int, unit: int) -> tuple[int, ...]:
+    return tuple(sorted({at // unit for at in stops if at % unit and at < size}))
 
 
 class Place(NamedTuple):
@@ -82,9 +89,9 @@ class Place(NamedTuple):
         (top, bottom), (left, right) = self.spans
         return bottom - top, right - left
 
-    def cut(self, axis: int, unit: int) -> list[int]:
-        """The runs of `unit` rows or columns that several shards share, by number."""
-        return sorted({at // unit for at in self.cuts[axis] if at % unit and at < self.shape[axis]})
+    def cut(self, unit: int) -> tuple[int, ...]:
+        """The runs of `unit` rows that several shards share, by number."""
+        return _cut(self.cuts[0], self.shape[0], unit)
 
     def widened(self, unit: int) -> Place:
         """With its rows from and to a multiple. An empty shard stays so."""

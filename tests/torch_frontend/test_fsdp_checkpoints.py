@@ -11,12 +11,15 @@ import narrowcast.torch as te
 import ranks
 from narrowcast.recipe import DelayedScaling
 from narrowcast.torch import checkpoints
+from narrowcast.torch.tensor._tensor import local
 from narrowcast_core.checks import UnsupportedError
 from torch_fsdp_support import (
     RECIPES,
     adam,
     assert_alike,
+    both,
     build,
+    load,
     pair,
     sgd,
     shard,
@@ -28,24 +31,9 @@ from torch_fsdp_support import (
 CASES = ("delayed", "opted"), ("mxfp4", "stored"), ("block", "stored"), ("delayed", "stored")
 
 
-def both(model, optimizer, **options):
-    found = states.get_state_dict(model, optimizer, options=states.StateDictOptions(**options))
-    return dict(zip(("model", "optimizer"), found, strict=True))
-
-
-def restore(model, optimizer, state, **options):
-    given = {"model_state_dict": state["model"], "optim_state_dict": state["optimizer"]}
-    states.set_state_dict(model, optimizer, **given, options=states.StateDictOptions(**options))
-
-
-def load(model, optimizer, path):
-    dcp.load(state := both(model, optimizer), checkpoint_id=path)
-    restore(model, optimizer, state)
-
-
 def resume_and_save(source, target, cases):
     """Loads from `source` into a model that never ran, takes two steps, and saves."""
-    seen = []
+    seen, aside = [], dist.new_group() if dist.is_initialized() else None
     for name, kind in cases:
         model = build(name, kind, seed=bool(source))
         model = shard(model, name, kind) if dist.is_initialized() else model
@@ -56,11 +44,9 @@ def resume_and_save(source, target, cases):
         if kind == "opted":
             dcp.save(both(model, optimizer), checkpoint_id=target / name / kind)
         else:
-            saving = dcp.async_save(both(model, optimizer), checkpoint_id=target / name / kind)
-            with torch.no_grad():
-                model[0].weight._local_tensor._codes.view(
-                    torch.uint8
-                ).zero_() if dist.is_initialized() else None
+            where = {"checkpoint_id": target / name / kind, "process_group": aside}
+            saving = dcp.async_save(both(model, optimizer), **where)
+            train(model, name, optimizer, (3,))  # The save has taken its copy.
             saving.result()
     return seen
 
@@ -175,6 +161,9 @@ def refusals(path):
     with pytest.raises(UnsupportedError, match="take no mul_"):
         sharded.state_dict()["0.weight.scales"].mul_(2)
     dcp.save(alone.state_dict(), checkpoint_id=path)
+    for model in pair("current", "stored"):  # Its master weights must start from what is loaded.
+        dcp.load(model.state_dict(), checkpoint_id=path)
+        assert local(model[0].weight).get_high_precision_init_val() is None
     with pytest.raises(dcp.CheckpointException, match="Size mismatch"):
         dcp.load(pair("current", "plain")[1].state_dict(), checkpoint_id=path)
     with torch.device("meta"):

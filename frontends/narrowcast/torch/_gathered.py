@@ -20,9 +20,6 @@ class Source(Protocol):
     def supply(self, array: Tensor, product: bool) -> None:
         """`array` is about to be read, perhaps by a product."""
 
-    def values(self) -> Tensor:
-        """The high-precision matrix that the codes stand in for."""
-
 
 SOURCES: dict[int, weakref.ref[Any]] = {}
 
@@ -56,6 +53,7 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
 
 @torch.library.custom_op("narrowcast::gathered_values", mutates_args=())
 def values(codes: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    """The high-precision matrix that the codes stand in for."""
     return SOURCES[memory(codes)]().values()
 
 

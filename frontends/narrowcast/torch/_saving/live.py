@@ -106,9 +106,11 @@ class Codes(Entry):
     """
 
     _values: Callable[[], Tensor]
+    _filled: Callable[[], None]
+    """Tells the weight that a loader has written its codes."""
 
-    def standing_for(self, values: Callable[[], Tensor]) -> Self:
-        self._values = values
+    def standing_for(self, values: Callable[[], Tensor], filled: Callable[[], None]) -> Self:
+        self._values, self._filled = values, filled
         return self
 
     @staticmethod
@@ -126,7 +128,8 @@ class Codes(Entry):
             return plain and torch._C._is_alias_of(x, subject)  # type: ignore[attr-defined]
 
         def view(x: Tensor, values: Callable[[], Tensor]) -> Tensor:
-            return Codes.of(x, subject._kin if name in _ALIASES else {}).standing_for(values)
+            made = Codes.of(x, subject._kin if name in _ALIASES else {})
+            return made.standing_for(values, subject._filled)
 
         filled = with_bytes and name in ("copy_", "__setitem__")
         if isinstance(subject, Codes) and _writes(name) and not filled:
@@ -139,6 +142,8 @@ class Codes(Entry):
         result = func(*args, **kwargs)
         if not isinstance(subject, Codes):
             return result
+        if filled:
+            subject._filled()
         if type(result) is not tuple or not all(map(is_view, result)):
             return view(result, on_values) if is_view(result) else result
         if name in ("split", "chunk") and len(parts := on_values()) != len(result):

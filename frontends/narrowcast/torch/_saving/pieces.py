@@ -7,7 +7,7 @@ write, and which to read. It aliases the shard, and saving needs no collective.
 
 import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -79,6 +79,8 @@ def _folded(start: int, stop: int) -> Iterator[Any]:
 
 class Piece(DTensor):
     _map: Map
+    _filled: Callable[[], None] | None = None
+    """Tells the weight that a loader is writing its codes."""
 
     @classmethod
     def of(cls, held: Tensor, shape: tuple[int, ...], mesh: Any, where: Map) -> Self:
@@ -89,7 +91,9 @@ class Piece(DTensor):
         return made
 
     def _holding(self, held: Tensor) -> Self:
-        return self.of(held, tuple(self.shape), self.device_mesh, self._map)
+        made = self.of(held, tuple(self.shape), self.device_mesh, self._map)
+        made._filled = self._filled if held is self._local_tensor else None
+        return made
 
     def _view(self, cell: _Cell) -> Tensor:
         pairs = zip(cell.spans, self._map.origin, strict=True)
@@ -109,6 +113,8 @@ class Piece(DTensor):
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
         """For loading. Optimizers must see the write on every rank, even where nothing is held."""
         torch.autograd.graph.increment_version(self._local_tensor)
+        if self._filled:
+            self._filled()
         return [cell.chunk() for cell in self._map.cells]
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> Tensor:

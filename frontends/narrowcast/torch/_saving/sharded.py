@@ -37,6 +37,9 @@ def entries(key: str, weight: Any) -> dict[str, Tensor]:
             where = Map.of(place, place.cover(layout), axes, whole, held)
             shape = weights.as_saved(name, whole).shape
             found[key + end] = Piece.of(weights.view(x, held), shape, weight.device_mesh, where)
+    found[key]._filled = lambda: (
+        shard._forget_initial()
+    )  # A save would copy a bound method's owner.
     return found | {key + HEADER: weights.from_bytes(header.encode()).clone()}
 
 
@@ -86,6 +89,16 @@ def join(state_dict: MutableMapping[str, Any], key: str, weight: Any) -> None:
         else:
             shard = whole._read(own.dtype)[slice(*place.spans[0]), slice(*place.spans[1])].clone()
         state_dict[key] = like(weight, shard if own.is_meta else shard.to(own.device))
+
+
+def gathered(weight: Any) -> Tensor:
+    """The whole of a DTensor, as codes if it is held so. Every rank of its mesh must ask."""
+    if not isinstance(local(weight), QuantizedTensor):
+        return weight.detach().full_tensor()  # type: ignore[no-any-return]
+    found: Any = entries("weight", weight)
+    state = {key: x.full_tensor() if isinstance(x, Piece) else x for key, x in found.items()}
+    weights.join(state, "weight")
+    return state["weight"]  # type: ignore[no-any-return]
 
 
 def to_assign(own: Any, given: Tensor) -> Tensor:

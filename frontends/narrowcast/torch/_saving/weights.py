@@ -68,7 +68,9 @@ def entries(key: str, weight: Any) -> dict[str, Tensor]:
     arrays = zip(ARRAYS, SUFFIXES, q._stored, header.stored(), strict=True)
     kin = {end: view(x, as_saved(name, spec)) for name, end, x, spec in arrays if spec}
     found: dict[str, Tensor] = {key + end: Entry.of(x, kin) for end, x in kin.items()}
-    found[key] = Codes.of(kin[""], kin).standing_for(lambda: weight)
+    found[key] = Codes.of(kin[""], kin).standing_for(
+        lambda: weight, lambda: weight._forget_initial()
+    )
     return found | {key + HEADER: from_bytes(header.encode()).clone()}
 
 

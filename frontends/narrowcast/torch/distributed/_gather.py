@@ -8,7 +8,7 @@ That also starts the gather of whatever was read next the last time.
 import abc
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import (
     alloc_storage,
     free_storage,
 )
+from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
 
 from narrowcast.torch import _checkpoints, _gathered
 from narrowcast.torch._collectives import as_group
@@ -48,10 +49,20 @@ def obstacle(param: FSDPParam, layout: Layout, place: Place) -> str | None:
         return "shard_placement_fn shards it by columns; return Shard(0) for it"
     if param.post_forward_mesh_info not in (None, param.mesh_info):
         return "FSDP takes no number as reshard_after_forward for codes; pass True or False"
-    ways, step = tensor_parallel_rows(param)[1], multiples(layout)[0]
-    if ways > 1 and place.shape[0] % (ways * step):
-        return f"tensor parallelism cuts its {place.shape[0]} rows into no multiple of {step}"
-    return place.obstacle(layout)
+    return uneven(layout, place.shape[0], tensor_parallel_rows(param)[1]) or place.obstacle(layout)
+
+
+def uneven(layout: Layout, rows: int, ways: int) -> str | None:
+    if ways > 1 and rows % (ways * (step := multiples(layout)[0])):
+        return f"tensor parallelism cuts its {rows} rows into parts that are no multiple of {step}"
+    return None
+
+
+def groups_in(model: torch.nn.Module) -> Iterator[list[Any]]:
+    """FSDP's records of the parameters that it gathers together."""
+    for state in dict.fromkeys(filter(None, map(_get_module_fsdp_state, model.modules()))):
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        yield from (group.fsdp_params for group in groups if group)
 
 
 def in_backward() -> bool:
@@ -108,6 +119,8 @@ class Matrix(abc.ABC):
         self.group = as_group(params[0].mesh_info.shard_process_group)
         self.device = params[0].device
         self._sent = 0
+        self._common: dict[int, Arrays] = {}
+        """By part. FSDP's next gather could reuse their memory before they have been read."""
         self._present: set[int] = set()
         self._started: dict[int, list[tuple[Started, Arrays]]] = {}
         self._next: tuple[Any, int] | None = None
@@ -190,6 +203,7 @@ class Matrix(abc.ABC):
     @torch.no_grad()
     def receive(self, part: int, parcels: Tensor, copy: int, common: Arrays) -> None:
         self._present.clear()
+        self._common[part] = common
         self._unpack(part, copy, parcels, common)
         for array in parcels, *self._copy(1 - copy):
             free_storage(array)
@@ -233,9 +247,6 @@ class Matrix(abc.ABC):
         for each in wanted:
             if each not in self._present or not self._copy(each)[0].untyped_storage().nbytes():
                 self._fetch(each)
-
-    def values(self) -> Tensor:
-        raise NotImplementedError
 
 
 class Stored(Matrix):

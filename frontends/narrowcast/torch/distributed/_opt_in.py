@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp._fully_shard._fsdp_state import _get_module_fsdp_state
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -21,11 +20,13 @@ from narrowcast.torch._convert.layers import ConvertedConv1D
 from narrowcast.torch._host import HOST, device_capabilities
 from narrowcast.torch.distributed import _gather
 from narrowcast.torch.distributed._places import place_of
+from narrowcast.torch.module._parallel import SplitLayer
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor import _sharing
-from narrowcast.torch.tensor._tensor import local
+from narrowcast.torch.tensor._tensor import is_quantized, local
 from narrowcast_core.cast import cdiv
 from narrowcast_core.host import Arrays
+from narrowcast_core.layers.parallel import Split
 from narrowcast_core.layout import Layout
 from narrowcast_core.numerics import delayed
 from narrowcast_core.numerics.delayed import TENSORS, WEIGHT
@@ -146,17 +147,32 @@ def _place(param: Any) -> Place:
     return place_of(spec.shape, spec.mesh, spec.placements)
 
 
+def _split(module: Module) -> Split | None:
+    """Of a layer that `tp_group` splits, whose weights do not show it."""
+    return module._split() if isinstance(module, SplitLayer) else None
+
+
 def _places(params: Sequence[Any]) -> list[Place]:
     """In a matrix that stacks the parts as the layer does: each tensor-parallel rank's together."""
-    first, mesh = _place(params[0]), params[0].mesh_info
+    whole, mesh, info = _place(params[0]), params[0].mesh_info, params[0]._module_info
     way, ways = _gather.tensor_parallel_rows(params[0])
+    width, columns, across = whole.shape[1], whole.spans[1], whole.cuts[1]
+    if split := _split(info.module):
+        rank, size = HOST.collectives.index(split.group), split.group.size
+        whole = whole._replace(groups=(*whole.groups, split.group))
+        if info.module._partition[info.param_name]:
+            spans = chunks((0, width := width * size), size)
+            columns, across = spans[rank], tuple(stop for _, stop in spans)
+        else:
+            way, ways = rank, size
     edges = [0, *itertools.accumulate([param._orig_size[0] for param in params] * ways)]
     parts = [chunks(span, mesh.shard_mesh_size) for span in itertools.pairwise(edges)]
-    cuts = tuple(sorted({stop for shards in parts for _, stop in shards})), first.cuts[1]
-    whole = first._replace(shape=(edges[-1], first.shape[1]), cuts=cuts)
+    down = tuple(sorted({stop for shards in parts for _, stop in shards}))
     return [
-        whole._replace(spans=(shards[mesh.shard_mesh_rank], first.spans[1]))
-        for shards in parts[way * len(params) :][: len(params)]
+        Place(
+            (edges[-1], width), (rows[mesh.shard_mesh_rank], columns), (down, across), whole.groups
+        )
+        for rows in parts[way * len(params) :][: len(params)]
     ]
 
 
@@ -197,18 +213,14 @@ def _products(model: Module, recipe: Recipe | None, emulate: bool) -> Iterator[_
 def _sharded(model: Module) -> dict[int, Any]:
     """FSDP's record of each parameter, by the parameter's identity."""
     found = {}
-    for state in dict.fromkeys(filter(None, map(_get_module_fsdp_state, model.modules()))):
-        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        for group in filter(None, groups):
-            if any(param.all_gather_outputs for param in group.fsdp_params):
-                raise RuntimeError(
-                    "this model has already been gathered; "
-                    "call enable_quantized_all_gather before its first forward pass"
-                )
-            param: Any
-            for param in group.fsdp_params:
-                param._together = id(group)
-                found[id(param.sharded_param)] = param
+    for params in _gather.groups_in(model):
+        for param in params:
+            param._together, found[id(param.sharded_param)] = id(params), param
+    if any(param.all_gather_outputs for param in found.values()):
+        raise RuntimeError(
+            "this model has already been gathered; "
+            "call enable_quantized_all_gather before its first forward pass"
+        )
     if not found:
         raise ValueError(
             f"this {type(model).__name__} has no parameter that fully_shard has sharded; "
@@ -227,14 +239,17 @@ def _obstacle(params: Sequence[Any], layout: Layout, plan: Plan) -> str | None:
     kinds = {(p._together, p.sharded_param.dtype, p.sharded_param.placements) for p in params}
     if len(kinds) > 1:
         return "its parts differ in their dtype or their sharding"
-    return next(filter(None, (_gather.obstacle(p, layout, _place(p)) for p in params)), None)
+    if reason := next(filter(None, (_gather.obstacle(p, layout, _place(p)) for p in params)), None):
+        return reason
+    place, rows = _places(params)[0], sum(param._orig_size[0] for param in params)
+    return _gather.uneven(layout, place.shape[0], place.shape[0] // rows) or place.obstacle(layout)
 
 
 def enable(model: Module, recipe: Recipe | None, emulate: bool) -> None:
     sharded, chosen, left = _sharded(model), [], {}
     for product in _products(model, recipe, emulate):
         params: list[Any] = [sharded.get(id(weight)) for weight in product.weights]
-        stored = any(hasattr(local(weight), "_place") for weight in product.weights)
+        stored = any(map(is_quantized, product.weights))
         if stored or not all(p and not p._module_info.shared_modules for p in params):
             continue
         plan = device_capabilities(params[0].device).admit(product.setting)
@@ -249,7 +264,9 @@ def enable(model: Module, recipe: Recipe | None, emulate: bool) -> None:
         facts[f"casts for {product.name}"] = _layout(product, plan)
         facts[f"shape and dtype of {product.name}"] = [(*w.shape, dtype) for w in product.weights]
     matrices = [param for param in sharded.values() if param.sharded_param.dim() == 2]
-    for group in dict.fromkeys(group for param in matrices for group in _place(param).groups):
+    groups = [group for param in matrices for group in _place(param).groups]
+    splits = filter(None, (_split(module) for module in model.modules()))
+    for group in dict.fromkeys([*groups, *(split.group for split in splits)]):
         agree(process_group(group), "enable_quantized_all_gather", facts)
     cohort = _Cohort()
     for params, product, plan in chosen:

@@ -1,5 +1,6 @@
 """A live model's codes and scales, for an engine's refit or for a checkpoint."""
 
+import collections
 import json
 import os
 import warnings
@@ -21,12 +22,13 @@ from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
 from narrowcast.torch.export._formats import Format, check_rounding, named_recipe
 from narrowcast.torch.export._output import ShardWriter, check_destination, staged
+from narrowcast.torch.export._sharded import Gatherer
 from narrowcast.torch.export._source import Location
 from narrowcast.torch.export._wrappers import own_name, unwrapped
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast.torch.tensor._storage import some_rows
-from narrowcast.torch.tensor._tensor import is_known
+from narrowcast.torch.tensor._tensor import is_known, local
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.host import Arrays
@@ -55,8 +57,8 @@ class _Product(NamedTuple):
     peers: tuple[Any, ...] = ()
     """The layers that its tensor scale spans, if it is not stacked with them."""
 
-    def stored(self) -> Arrays:
-        weight, *more = (layer.weight.detach() for layer in self.layers.values())
+    def stored(self, gatherer: Gatherer) -> Arrays:
+        weight, *more = (gatherer.as_multiplied(layer.weight) for layer in self.layers.values())
         if isinstance(weight, QuantizedTensor):
             return weight._unwrap()._stored[:3]
         state = amax = None
@@ -65,15 +67,18 @@ class _Product(NamedTuple):
             # A copy, or the amax that is recorded would move the training's scales.
             state = owner._state(width, weight.device)[row : row + 1, :PAST].clone()
         if self.peers:
-            maxima = [HOST.run(Amax(self.cast, None), x.weight.detach())[0] for x in self.peers]
+            peers = (gatherer.as_multiplied(peer.weight) for peer in self.peers)
+            maxima = [HOST.run(Amax(self.cast, None), peer)[0] for peer in peers]
             amax = torch.stack(maxima).amax(0)
         if any(part.dtype != weight.dtype for part in more):
             weight, more = torch.cat([weight, *more]), []
         op = Quantize(self.cast, None, prologue=Stacked() if more else PLAIN)
         return HOST.run(op, weight, state, None, amax, None, *more)[:3]
 
-    def tensors(self, form: Format, keep_fnuz: bool) -> Iterator[tuple[str, Tensor]]:
-        stored, cast, top = self.stored(), self.cast, 0
+    def tensors(
+        self, stored: Arrays, form: Format, keep_fnuz: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        cast, top = self.cast, 0
         if cast.element.fnuz and not keep_fnuz:
             stored = recode.recode(_Unblocking(), cast, cast.adapted(False), stored)
         for name, layer in self.layers.items():
@@ -92,7 +97,7 @@ def _setting(module: Module, recipe: Recipe | None) -> Setting | None:
 
 
 def _planned(layers: dict[str, Any], plan: Plan, owner: Scaled, row: int = WEIGHT) -> _Product:
-    weight = next(iter(layers.values())).weight
+    weight = local(next(iter(layers.values())).weight)
     if isinstance(weight, QuantizedTensor):
         return _Product(layers, weight._layout.first)
     cast = check_rounding(plan.fprop.rhs)
@@ -118,8 +123,8 @@ def _alone(name: str, layer: Any, recipe: Recipe | None) -> _Product | None:
             f"{name!r} is a {type(layer).__name__} with several matrices, which have no names in "
             "a Hugging Face checkpoint; use convert on a stock model"
         )
-    if isinstance(layer._parameters.get("weight"), QuantizedTensor):
-        return _Product({name: layer}, layer.weight._layout.first)
+    if isinstance(held := local(layer._parameters.get("weight")), QuantizedTensor):
+        return _Product({name: layer}, held._layout.first)
     if not isinstance(layer, Scaled) or (setting := _setting(layer, recipe)) is None:
         return None
     weight: Any = layer.weight
@@ -152,6 +157,7 @@ class _View:
 
     def __init__(self, model: Module, recipe: Recipe | str | None, layout: str | None) -> None:
         self.model = model = unwrapped(model)
+        self.gatherer = Gatherer(model)
         given = None if recipe is None else named_recipe(recipe)
         modules = {own_name(name): module for name, module in model.named_modules()}
         self.others = dict(_saved_tensors(model))
@@ -202,9 +208,9 @@ class _View:
 
     def tensors(self, keep_fnuz: bool = False) -> Iterator[tuple[str, Tensor]]:
         for product in self.products:
-            yield from product.tensors(self.form, keep_fnuz)
+            yield from product.tensors(product.stored(self.gatherer), self.form, keep_fnuz)
         for name, tensor in self.others.items():
-            yield name, plain(tensor.detach())
+            yield name, plain(self.gatherer.whole(tensor))
 
     def config(self) -> dict[str, Any]:
         return self.form.config(self.choice.listed())
@@ -228,7 +234,7 @@ def _saved_tensors(model: Module) -> Iterator[tuple[str, Tensor]]:
             continue
         if "parametrizations" in name.split("."):
             raise UnsupportedError(f"{name!r} is a parametrization; remove that first")
-        if not is_known(tensor):
+        if not is_known(local(tensor)):
             raise UnsupportedError(f"{name!r} is a {type(tensor).__name__}; gather the model first")
         yield own_name(name), tensor
 
@@ -250,6 +256,7 @@ def named_tensors(
 
     The codes are those that the next forward pass will use. Each weight is quantized when its turn
     comes, on its own device. A tensor may be the model's own memory: use it before the next step.
+    A sharded model is gathered a weight at a time, so all its ranks must take every tensor.
 
     Args:
         recipe: the one that the model is trained under; by default, the one in force. A model that
@@ -271,6 +278,11 @@ def quantization_config(
     return _View(model, recipe, layout).config()
 
 
+def _architecture_of(model: Module) -> str:
+    """`fully_shard` gives a model a class of its own."""
+    return type(model).__name__.removeprefix("FSDP")
+
+
 def save_pretrained(
     model: Module,
     out: Location,
@@ -281,6 +293,8 @@ def save_pretrained(
     force: bool = False,
 ) -> None:
     """Writes a Hugging Face model's `named_tensors` as a checkpoint, whole or not at all.
+
+    Every rank of a sharded model calls it, and rank 0 writes.
 
     Args:
         tokenizer: or a processor, to be saved with it.
@@ -295,6 +309,9 @@ def save_pretrained(
     origin = inner.name_or_path
     check_destination(out, force, [Path(origin)] if os.path.isdir(origin) else [])
     view.warn(*_choice.cautions(view.choice, view.form))
+    if not view.gatherer.writes:
+        collections.deque(view.tensors(), 0)
+        return
     with staged(out, force) as folder:
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
@@ -303,6 +320,6 @@ def save_pretrained(
         writer = ShardWriter(folder)
         for item in view.tensors():
             writer.add(*item)
-        stated = {"architectures": [type(inner).__name__], "dtype": dtype_name(inner.dtype)}
+        stated = {"architectures": [_architecture_of(inner)], "dtype": dtype_name(inner.dtype)}
         config = json.loads(inner.config.to_json_string()) | stated
         writer.finish(config | {"quantization_config": view.config()})

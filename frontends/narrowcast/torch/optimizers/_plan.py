@@ -280,6 +280,5 @@ class Plan:
         for index, weight in self._quantized:
             if grads[index] is not None:
                 written += [x for x in weight._arrays() if x is not None]
-                if weight._initial:
-                    weight._initial.values = None
+                weight._forget_initial()
         torch.autograd.graph.increment_version(written)

@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from narrowcast.torch import _gathered
 from narrowcast.torch.tensor._storage import KINDS
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.cast import MX_RULES, Cast, cdiv
@@ -44,6 +45,7 @@ class _Shown(QuantizedTensor):
         cast = (layout.second if layout.transposed != turned else None) or layout.first
         if (stored := copy_of(q, cast, turned)) is None:
             return None, None
+        _gathered.supply(stored, product=False)
         rows, cols = Quantized(Layout(cast, None, turned), q._spec, q._host, stored)._size
         codes, scales = stored[0].view(torch.uint8), stored[1]
         codes = codes if cast.hadamard else codes[:, : cdiv(cols * cast.element.bits, 8)]

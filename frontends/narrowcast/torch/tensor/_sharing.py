@@ -69,21 +69,21 @@ def _spans(cast: Cast, turned: bool, place: Place) -> bool:
     if cast.amax_block is None:
         return False
     high = _block(cast, turned)[0]
-    return bool((place.cut(0, high) or place.cuts[1]) if high else place.cuts[0])
+    return bool((place.cut(high) or place.cuts[1]) if high else place.cuts[0])
 
 
-def _cut(cast: Cast, turned: bool, place: Place) -> list[int]:
+def _cut(cast: Cast, turned: bool, place: Place) -> tuple[int, ...]:
     high, wide = _block(cast, turned)
-    return place.cut(0, high) if high and wide and not cast.hadamard else []
+    return place.cut(high) if high and wide and not cast.hadamard else ()
 
 
 def is_apart(layout: Layout, place: Place) -> bool:
     """Whether every shard can be quantized as a matrix of its own."""
     shared = any(_spans(cast, turned, place) for cast, turned in copies(layout))
-    return not shared and not place.cut(0, multiples(layout)[0])
+    return not shared and not place.cut(multiples(layout)[0])
 
 
-def _overlaps(place: Place, runs: list[int], unit: int) -> list[tuple[int, int, int]]:
+def _overlaps(place: Place, runs: Sequence[int], unit: int) -> list[tuple[int, int, int]]:
     """For those of `runs` that the shard's ends lie in: the position, and the rows in common."""
     top, bottom = place.spans[0]
     ends = {top // unit, (bottom - 1) // unit}.intersection(runs) if all(place.size) else ()
@@ -98,7 +98,7 @@ def _covered(part: Part, notes: Notes) -> tuple[Tensor, Place, Place]:
         return x, place, place
     (top, bottom), first = place.spans[0], cover.spans[0][0]
     padded = x.new_zeros(cover.size)
-    for i, start, stop in _overlaps(known, place.cut(0, grain), grain):
+    for i, start, stop in _overlaps(known, place.cut(grain), grain):
         rows = notes.rows[0][i, : stop - start, slice(*place.spans[1])]
         padded[start - first : stop - first] = rows.view(torch.float32)
     padded[top - first : bottom - first] = x
@@ -123,7 +123,7 @@ def _within(table: Tensor, cast: Cast, turned: bool, cover: Place) -> Tensor:
 
 def _note_rows(notes: Notes, parts: Sequence[Part]) -> None:
     grain = _grain(notes.layout)
-    if runs := notes.place.cut(0, grain):
+    if runs := notes.place.cut(grain):
         shape = len(runs), grain, notes.place.shape[1]
         table = notes.rows[0] = parts[0].values.new_zeros(shape, dtype=torch.int32)
         for x, place in parts:

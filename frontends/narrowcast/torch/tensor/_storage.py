@@ -326,6 +326,9 @@ class Storage(Tensor):
             if mine is not None and mine is not new:
                 mine.copy_(new)
                 torch.autograd.graph.increment_version(mine)  # A backward pass may have saved it.
+        self._forget_initial()
+
+    def _forget_initial(self) -> None:
         if self._initial:
             self._initial.values = None
 

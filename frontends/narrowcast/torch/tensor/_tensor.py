@@ -10,6 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowcast.torch import _gathered
 from narrowcast.torch._callers import caller
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import is_real, own
@@ -95,15 +96,20 @@ class QuantizedTensor(Storage):
     def cast(self) -> Cast:
         return self._unwrap().cast
 
+    def _first(self) -> Quantized:
+        q = self._unwrap()
+        _gathered.supply(q._stored[:3], product=False)
+        return q
+
     def codes(self) -> Tensor:
         """This and the next two are those of `narrowcast.Quantized`."""
-        return self._unwrap().codes()  # type: ignore[no-any-return]
+        return self._first().codes()  # type: ignore[no-any-return]
 
     def scales(self) -> Tensor:
-        return self._unwrap().scales()  # type: ignore[no-any-return]
+        return self._first().scales()  # type: ignore[no-any-return]
 
     def tensor_scale(self) -> Tensor | None:
-        return self._unwrap().tensor_scale()  # type: ignore[no-any-return]
+        return self._first().tensor_scale()  # type: ignore[no-any-return]
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """Its values, as a plain tensor. The gradient passes straight through."""
@@ -230,6 +236,7 @@ class QuantizedTensor(Storage):
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         if not self.is_leaf:
             raise RuntimeError("only a tensor that has no grad_fn can be deep-copied; detach it")
+        _gathered.supply(self._arrays(), product=False)
         made = self._with(copy.deepcopy(self._arrays(), memo))
         made.requires_grad = self.requires_grad
         memo[id(self)] = made
@@ -240,13 +247,14 @@ class QuantizedTensor(Storage):
     def __reduce_ex__(self, protocol: Any) -> Any:
         from narrowcast.torch.tensor import _pickling
 
+        _gathered.supply(self._arrays(), product=False)
         return _pickling.reduce(self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         """Its values, as a plain tensor prints them."""
         name, layout = type(self).__name__, self._layout
         shown = f"size={tuple(self.shape)}, dtype={self.dtype}, device={self.device}"
-        if is_real(self._arrays()[0]):
+        if is_real(self._arrays()[0]) and not self._stands_in:  # That would take a collective.
             shown = textwrap.indent(repr(self._read(self.dtype)), " " * (len(name) + 1)).lstrip()
         cast = layout.first.transposed() if layout.transposed else layout.first
         notes = [f"format={cast.format!r}, block={cast.block}, scale={cast.scale!r}"]

@@ -1,0 +1,40 @@
+"""A sharded model's tensors, gathered one at a time."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn import Module
+
+from narrowcast.torch.tensor._tensor import is_quantized, local
+
+
+class Gatherer:
+    """Leaves the tensors of a model that is not sharded as they are."""
+
+    def __init__(self, model: Module) -> None:
+        self._dtypes: dict[int, torch.dtype | None] = {}
+        if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
+            from torch.distributed.fsdp import FSDPModule
+
+            from narrowcast.torch.distributed._gather import groups_in
+
+            for module in model.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+            params = (param for group in groups_in(model) for param in group)
+            self._dtypes = {id(p.sharded_param): p.mp_policy.param_dtype for p in params}
+        sharded = any(local(x) is not x for x in model.parameters())
+        self.writes = not sharded or dist.get_rank() == 0
+        """Whether this is the rank that saves."""
+
+    def whole(self, x: Tensor) -> Tensor:
+        if local(x) is x:
+            return x.detach()
+        from narrowcast.torch._saving import sharded
+
+        return sharded.gathered(x)
+
+    def as_multiplied(self, weight: Tensor) -> Tensor:
+        """In the dtype that FSDP gives the layer, which is what it quantizes."""
+        dtype = None if is_quantized(weight) else self._dtypes.get(id(weight))
+        return self.whole(weight if dtype is None else weight.detach().to(dtype))
