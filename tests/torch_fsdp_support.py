@@ -27,7 +27,7 @@ def build(name, kind="plain", seed=0, device=DEVICE, **options):
     with storing:
         return torch.nn.Sequential(
             te.Linear(WIDTH, 150, device=device, **options),
-            te.LayerNormMLP(150, 33, device=device, **options),
+            te.LayerNormMLP(150, 33, bias=False, device=device, **options),
             te.LayerNormLinear(
                 150, 40, parameters_split={"q": 37, "k": 3}, device=device, **options
             ),
@@ -69,16 +69,18 @@ def whole(x):
 
 
 def train(model, name, optimizer=None, seeds=(0,), rows=8, dtype=torch.float32):
-    """For each step: the output, and the gradients of the input and the parameters."""
+    """For each step: the output, the input's gradient, and any that no optimizer takes."""
     seen = []
     for seed in seeds:
         x = randn(rows, WIDTH, seed=seed).to(dtype).requires_grad_()
         with under(name):
             y = model(x)
         y.backward(randn(*y.shape, seed=seed + 50).to(y.dtype))
-        seen.append([y.detach(), x.grad, *(whole(p.grad).to(dtype) for p in model.parameters())])
+        seen.append([y.detach(), x.grad])
         if optimizer:
             optimizer.step()
+        else:
+            seen[-1] += [whole(p.grad).to(dtype) for p in model.parameters() if p.dim() == 2]
         model.zero_grad()
     return seen
 

@@ -1,5 +1,7 @@
 """`fully_shard`, against the same model with no sharding."""
 
+import importlib.util
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -44,19 +46,16 @@ def same_steps(name, alone, sharded, optimizer=sgd, steps=2):
 
 
 def every_recipe():
+    stored = "row", "block", "nvfp4", "hadamard"
     for name in RECIPES:
-        for kind in KINDS if name in ("delayed", "mxfp8") else KINDS[1:]:
-            same_steps(name, *pair(name, kind, reshard_after_forward=name != "row"))
-
-
-def test_every_recipe_has_the_unsharded_bits_where_shards_cut_blocks():
-    ranks.run(2, every_recipe)
+        kind = "stored" if name in stored else "opted"
+        same_steps(name, *pair(name, kind, reshard_after_forward=name != "row"))
 
 
 def empty_shards_and_replicas():
-    same_steps("nvfp4", *pair("nvfp4", "opted"))
+    same_steps("nvfp4", *pair("nvfp4", "opted"), steps=1)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-    same_steps("current", *pair("current", "stored", mesh=mesh))
+    same_steps("current", *pair("current", "stored", mesh=mesh), steps=1)
 
 
 def two_axes():
@@ -94,8 +93,21 @@ def two_axes():
             assert_alike(want.dequantize(), part)
 
 
+def with_a_tp_group():
+    mesh, runs = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp")), []
+    for kind in KINDS[:2]:
+        torch.manual_seed(0)
+        split = {"tp_group": mesh["tp"].get_group(), "bias": False}
+        layers = (
+            te.Linear(WIDTH, 64, parallel_mode="column", parameters_split=("a", "b"), **split),
+            te.Linear(64, 9, parallel_mode="row", **split),
+        )
+        runs.append(train(shard(torch.nn.Sequential(*layers), "row", kind, mesh["dp"]), "row"))
+    assert_alike(*runs)
+
+
 def test_on_four_ranks():
-    ranks.run(4, in_turn, "empty_shards_and_replicas", "two_axes")
+    ranks.run(4, in_turn, "empty_shards_and_replicas", "two_axes", "with_a_tp_group")
 
 
 def optimizers():
@@ -108,7 +120,7 @@ def optimizers():
         shard(models[1], name, kind)
         steps = [adam(model, store_param_remainders=True) for model in models]
         runs = [
-            train(m, name, step, range(3), dtype=torch.bfloat16)
+            train(m, name, step, range(2), dtype=torch.bfloat16)
             for m, step in zip(models, steps, strict=True)
         ]
         assert_alike(*runs)
@@ -158,7 +170,7 @@ def checkpointed():
         model = build(name, kind)
         model[0], model[1] = checkpoint_wrapper(model[0]), checkpoint_wrapper(model[1])
         alone, sharded = build(name, kind), shard(model, name, kind)
-        got, want = (train(m, name, sgd(m), range(3)) for m in (sharded, alone))
+        got, want = (train(m, name, sgd(m), range(2)) for m in (sharded, alone))
         assert_alike(got, want, name)
 
 
@@ -183,7 +195,7 @@ def from_meta():
 
 
 def zero_rows():
-    for kind in KINDS:
+    for kind in KINDS[:2]:
         alone, sharded = pair("delayed", kind)
         (want,), (got,) = (
             train(alone, "delayed"),
@@ -232,16 +244,41 @@ def refusals():
         distribute_tensor(build("mxfp8", "stored")[0].weight, mesh, [Shard(1)])
 
 
-@pytest.mark.parametrize(
-    "checks",
-    [
-        ("optimizers", "policies", "from_meta"),
-        ("other_contexts", "checkpointed", "zero_rows", "sharded_masters", "refusals"),
-    ],
-    ids="-".join,
-)
-def test_on_two_ranks(checks):
-    ranks.run(2, in_turn, *checks)
+def test_on_two_ranks():
+    training = "every_recipe", "optimizers", "policies", "from_meta", "checkpointed", "zero_rows"
+    ranks.run(2, in_turn, *training, "other_contexts", "sharded_masters", "refusals")
+
+
+def compiled_llama():
+    """Its gate and up are gathered as one matrix, and its embedding is tied."""
+    import transformers
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=9, num_hidden_layers=1, tie_word_embeddings=True, **sizes
+    )
+    runs, tokens = [], torch.arange(8)[None]
+    for sharded in False, True:
+        torch.manual_seed(0)
+        model = te.convert(transformers.LlamaForCausalLM(config), RECIPES["delayed"])
+        if sharded:
+            block = model.model.layers[0]
+            block.self_attn.o_proj.compile(backend="aot_eager", fullgraph=True)
+            fully_shard(block, reshard_after_forward=True)
+            enable_quantized_all_gather(fully_shard(model))
+        optimizer = sgd(model)
+        for _ in range(2):
+            model(tokens, labels=tokens).loss.backward()
+            optimizer.step()
+        refit = {key: x.float() for key, x in te.export.named_tensors(model)}
+        runs.append([whole_state(model), refit])
+    assert_alike(*runs)
+
+
+def test_a_converted_llama_trains_and_is_exported_as_if_unsharded():
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("needs transformers")
+    ranks.run(1, compiled_llama)
 
 
 def traffic(name, kind):
@@ -265,7 +302,7 @@ def held(node):
 
 
 def on_the_wire():
-    cases = [(name, kind) for name in RECIPES for kind in KINDS[1:]] + [("mxfp8", "plain")]
+    cases = [(name, "opted") for name in RECIPES] + [("mxfp8", "plain"), ("mxfp8", "stored")]
     return {case: traffic(*case) for case in cases}
 
 

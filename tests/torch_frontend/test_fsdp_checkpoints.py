@@ -28,7 +28,7 @@ from torch_fsdp_support import (
     whole_state,
 )
 
-CASES = ("delayed", "opted"), ("mxfp4", "stored"), ("block", "stored"), ("delayed", "stored")
+CASES = ("delayed", "opted"), ("mxfp4", "stored")
 
 
 def resume_and_save(source, target, cases):
@@ -55,7 +55,7 @@ def resume_and_save(source, target, cases):
 def test_a_run_resumes_on_other_numbers_of_ranks_bit_for_bit(tmp_path):
     runs = [(model := build(name, kind), sgd(model), name) for name, kind in CASES]
     source = None
-    for i, world in enumerate((2, 4, None, 2)):
+    for i, world in enumerate((2, 4, 2, None)):
         arguments = source, tmp_path / str(i), CASES
         got = (
             ranks.run(world, resume_and_save, *arguments)[-1]

@@ -5,7 +5,7 @@ other copy comes when one of them reads it, and has no memory until then.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -21,7 +21,8 @@ class Source(Protocol):
         """`array` is about to be read, perhaps by a product."""
 
 
-SOURCES: dict[int, weakref.ref[Any]] = {}
+SOURCES: dict[int, Callable[[], Any]] = {}
+"""Weak references."""
 
 
 def register(source: Source, arrays: Sequence[Tensor]) -> None:
@@ -31,7 +32,7 @@ def register(source: Source, arrays: Sequence[Tensor]) -> None:
 
 def memory(array: Tensor) -> int:
     """It outlasts the bytes, which FSDP frees and allocates again."""
-    return array.untyped_storage()._cdata
+    return int(array.untyped_storage()._cdata)
 
 
 def supply(arrays: Sequence[Any], product: bool = True) -> None:
@@ -54,7 +55,7 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
 @torch.library.custom_op("narrowcast::gathered_values", mutates_args=())
 def values(codes: Tensor, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
     """The high-precision matrix that the codes stand in for."""
-    return SOURCES[memory(codes)]().values()
+    return SOURCES[memory(codes)]().values()  # type: ignore[no-any-return]
 
 
 @values.register_fake

@@ -38,7 +38,7 @@ class _Stack(torch.autograd.Function):
         return g.split(ctx.rows)
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _stack(*parts: Any) -> Tensor:
     top = 0
     for part in parts:

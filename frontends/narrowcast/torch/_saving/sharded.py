@@ -98,7 +98,7 @@ def gathered(weight: Any) -> Tensor:
     found: Any = entries("weight", weight)
     state = {key: x.full_tensor() if isinstance(x, Piece) else x for key, x in found.items()}
     weights.join(state, "weight")
-    return state["weight"]  # type: ignore[no-any-return]
+    return state["weight"]
 
 
 def to_assign(own: Any, given: Tensor) -> Tensor:

@@ -178,7 +178,7 @@ def _places(params: Sequence[Any]) -> list[Place]:
 
 def _setting(module: Module, recipe: Recipe | None, emulate: bool) -> Setting | None:
     if (bound := binding_of(module)) and (recipe is None or bound.recipe is None):
-        return bound.recipe and Setting.of(bound.recipe, bound.emulate or emulate)
+        return Setting.of(bound.recipe, bound.emulate or emulate) if bound.recipe else None
     return Setting.of(recipe or get_default_recipe(), emulate)
 
 
@@ -257,7 +257,7 @@ def enable(model: Module, recipe: Recipe | None, emulate: bool) -> None:
             left[product.name] = reason
         else:
             chosen.append((params, product, plan))
-    facts = {}
+    facts: dict[str, Any] = {}
     for params, product, plan in chosen:
         dtype = params[0].mp_policy.param_dtype or product.weights[0].dtype
         facts[f"recipe for {product.name}"] = product.setting.label

@@ -37,12 +37,6 @@ def check_number(name: str, value: Any, below: float = float("inf")) -> None:
         raise ValueError(f"{name} must be a number, at least 0 and under {below}; got {value!r}")
 
 
-def _saved(param: Tensor, name: str, x: Tensor) -> Tensor:
-    if name.endswith(_state.SCALE) and _sharded.is_sharded(param):
-        return _sharded.like(param, _sharded.spread(x, local(param).shape))
-    return _sharded.like(param, local(x).contiguous()) if _sharded.is_sharded(x) else x.contiguous()
-
-
 class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
     _step_supports_amp_scaling = True
     _OPTIONS: ClassVar[tuple[str, ...]]
@@ -280,17 +274,8 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         """The state as it is stored: plain, contiguous tensors, which share no memory."""
 
         def tidy(_: Any, saved: dict[str, Any]) -> None:
-            groups = zip(saved["param_groups"], self.param_groups, strict=True)
-            for theirs, ours in groups:
-                for index, param in zip(theirs["params"], ours["params"], strict=True):
-                    if index in saved["state"]:
-                        own = MASTER if _state.is_own_master(param) else None
-                        pairs = saved["state"][index].items()
-                        saved["state"][index] = {
-                            k: _saved(param, k, x) for k, x in pairs if k != own
-                        }
-                if running(DCP):
-                    _loading.add_checks(theirs, saved["state"])
+            for theirs, ours in zip(saved["param_groups"], self.param_groups, strict=True):
+                _loading.tidy_group(theirs, saved["state"], ours["params"])
 
         self._follow_all()
         with self.register_state_dict_post_hook(tidy, prepend=True):

@@ -1,4 +1,4 @@
-"""Reading a state dict, ours or another optimizer's, into new tensors. Nothing else is touched."""
+"""Writing a state dict, and reading ours or another optimizer's into new tensors."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._callers import DCP, running
 from narrowcast.torch._host import HOST
 from narrowcast.torch.optimizers import _sharded, _state
 from narrowcast.torch.optimizers._settings import own_count
@@ -16,7 +17,22 @@ from narrowcast_core.numerics import narrow
 DTYPES = "state_dtypes"
 
 
-def add_checks(group: dict[str, Any], states: Mapping[Any, State]) -> None:
+def tidy_group(group: dict[str, Any], states: dict[Any, State], params: Sequence[Tensor]) -> None:
+    for index, param in zip(group["params"], params, strict=True):
+        if index in states:
+            own = MASTER if _state.is_own_master(param) else None
+            states[index] = {k: _saved(param, k, x) for k, x in states[index].items() if k != own}
+    if running(DCP):
+        _add_checks(group, states)
+
+
+def _saved(param: Tensor, name: str, x: Tensor) -> Tensor:
+    if name.endswith(SCALE) and _sharded.is_sharded(param):
+        return _sharded.like(param, _sharded.spread(x, local(param).shape))
+    return _sharded.like(param, local(x).contiguous()) if _sharded.is_sharded(x) else x.contiguous()
+
+
+def _add_checks(group: dict[str, Any], states: Mapping[Any, State]) -> None:
     """A distributed checkpoint loads only the keys that the loader has, in the loader's dtypes.
 
     So each parameter gets its count, and the group says how its state was stored.
@@ -93,7 +109,8 @@ def read_group(
     saved: Mapping[str, Any], states: Mapping[Any, Any], params: Sequence[Tensor], how: Precision
 ) -> tuple[int, dict[Tensor, State]]:
     """The group's count, and its parameters' states. `torch.optim` counts for each, if at all."""
-    loaded, counts = {}, {}
+    loaded: dict[Tensor, State] = {}
+    counts = {}
     for index, param in zip(saved["params"], params, strict=True):
         entry = {name: x for name, x in states.get(index, {}).items() if x is not None}
         if COUNT in entry:
@@ -129,7 +146,7 @@ def _read(entry: State, param: Tensor, how: Precision) -> State:
             given = {
                 key: entry[key].to(param.device) for key in (name, name + SCALE) if key in entry
             }
-            state |= _convert(given, name, dtype, param) if dtype else {}
+            state.update(_convert(given, name, dtype, param) if dtype else {})
     return state
 
 

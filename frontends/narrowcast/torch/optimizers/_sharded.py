@@ -1,5 +1,6 @@
 """DTensor parameters. A step works on this rank's parts, and the state holds them as DTensors."""
 
+import functools
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -77,11 +78,13 @@ def is_entangled(weight: Tensor) -> bool:
 
 def encode(pairs: Sequence[tuple[Any, Any]]) -> Iterator[Arrays]:
     """Each entangled shard's arrays as a step would write them, from a function for its master."""
-    found = _sharing.survey(
-        [(w._layout, lambda w=w, read=read: [_sharing.Part(read(), w._place)]) for w, read in pairs]  # type: ignore[misc]
-    )
+
+    def parts(weight: Any, read: Any) -> list[_sharing.Part]:
+        return [_sharing.Part(read(), weight._place)]
+
+    found = _sharing.survey([(w._layout, functools.partial(parts, w, read)) for w, read in pairs])
     for (weight, read), notes in zip(pairs, found, strict=True):
-        part, stored = _sharing.Part(read(), weight._place), []
+        (part,), stored = parts(weight, read), list[Any]()
         for k, cast in enumerate(weight._layout.casts()):
             if not cast.delayed:
                 stored += _sharing.encode(part, notes, k)

@@ -46,7 +46,7 @@ def _with_codes(x: Storage) -> Storage | None:
     if x._is_shard():
         return x
     q = None if x._stands_in else x._resolve()
-    return q and x._wrap(q)
+    return x._wrap(q) if q else None
 
 
 @_handles(aten.clone.default)

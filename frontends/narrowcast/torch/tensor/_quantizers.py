@@ -118,7 +118,8 @@ class Quantizer(CastPair):
             raise ValueError(f"{self} fits no scale to a whole tensor; drop with_amax_reduction")
         if self.amax_reduction_group is None and not torch.distributed.is_initialized():
             raise RuntimeError("with_amax_reduction=True needs init_process_group to come first")
-        return as_group(self.amax_reduction_group or torch.distributed.group.WORLD)
+        group: Any = self.amax_reduction_group or torch.distributed.group.WORLD
+        return as_group(group)
 
     def _multiplier(self, tensor: Tensor) -> Tensor | None:
         """What `tensor` is to be multiplied by, if that is not fitted to it."""
