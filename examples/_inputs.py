@@ -3,38 +3,17 @@
 import argparse
 import sys
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from _arguments import fail, positive
 
-from narrowcast import recipe
 from narrowcast.cli.demo import text
-
-RECIPES = {
-    "delayed": recipe.DelayedScaling(),
-    "current": recipe.Float8CurrentScaling(),
-    "row": recipe.Float8RowScaling(),
-    "block": recipe.Float8BlockScaling(),
-    "mxfp8": recipe.MXFP8BlockScaling(),
-    "mxfp4": recipe.MXFP4BlockScaling(),
-    "nvfp4": recipe.NVFP4BlockScaling(),
-}
-
-
-def fail(message: object) -> NoReturn:
-    sys.exit(f"error: {message}")
-
 
 try:
     import transformers
 except ImportError:
     fail("this example needs more packages: pip install transformers accelerate peft")
-
-
-def positive(given: str) -> int:
-    if not given.isdecimal() or not int(given):
-        raise argparse.ArgumentTypeError(f"must be a whole number above 0; got {given!r}")
-    return int(given)
 
 
 def parser(description: str | None, length: int) -> argparse.ArgumentParser:

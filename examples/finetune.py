@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import _arguments
 import _inputs
 import torch
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
@@ -22,23 +23,25 @@ class PrintLoss(TrainerCallback):
 
 def main() -> None:
     parser = _inputs.parser(__doc__, length=256)
-    parser.add_argument("--recipe", choices=_inputs.RECIPES, help="default: this machine's")
+    parser.add_argument("--recipe", choices=_arguments.RECIPES, help="default: this machine's")
     parser.add_argument("--emulate", action="store_true", help="allow a recipe that the GPU lacks")
-    parser.add_argument("--steps", type=_inputs.positive, default=20, help="default: 20")
-    parser.add_argument("--batch", type=_inputs.positive, default=2, help="default: 2")
-    parser.add_argument("--lora", type=_inputs.positive, metavar="RANK", help="train adapters only")
+    parser.add_argument("--steps", type=_arguments.positive, default=20, help="default: 20")
+    parser.add_argument("--batch", type=_arguments.positive, default=2, help="default: 2")
+    parser.add_argument(
+        "--lora", type=_arguments.positive, metavar="RANK", help="train adapters only"
+    )
     parser.add_argument("--output", type=Path, help="a folder to save the model in")
     arguments = parser.parse_args()
     model, tokenizer, rows = _inputs.load(arguments, HELD_OUT + arguments.batch)
     examples = [{"input_ids": row, "labels": row} for row in rows]
 
     try:
-        recipe = _inputs.RECIPES.get(arguments.recipe)
+        recipe = _arguments.RECIPES.get(arguments.recipe)
         nc.torch.convert(model, recipe, emulate=arguments.emulate, report=True)
         if arguments.output:
             arguments.output.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
-        _inputs.fail(error)
+        _arguments.fail(error)
     if arguments.lora:
         from peft import LoraConfig, get_peft_model
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import _arguments
 import _inputs
 import torch
 from safetensors.torch import load_file
@@ -52,20 +53,20 @@ def with_exported(model: Any, folder: Path) -> Any:
         if other.load_state_dict(weights, strict=False).unexpected_keys or not weights:
             raise ValueError("it has other layers")
     except (OSError, KeyError, ValueError, RuntimeError) as error:
-        _inputs.fail(f"--exported {str(folder)!r} must be an export of --model: {error!s:.200}")
+        _arguments.fail(f"--exported {str(folder)!r} must be an export of --model: {error!s:.200}")
     return other
 
 
 def main() -> None:
     parser = _inputs.parser(__doc__, length=1024)
-    parser.add_argument("--windows", type=_inputs.positive, default=12, help="default: 12")
+    parser.add_argument("--windows", type=_arguments.positive, default=12, help="default: 12")
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--exported", nargs="+", type=Path, default=[], metavar="FOLDER")
     choice.add_argument(
         "--recipes",
         nargs="+",
-        choices=_inputs.RECIPES,
-        default=_inputs.RECIPES,
+        choices=_arguments.RECIPES,
+        default=_arguments.RECIPES,
         help="default: all",
     )
     arguments = parser.parse_args()
@@ -82,7 +83,7 @@ def main() -> None:
         found = perplexity(with_exported(model, folder), windows)
         print(f"{folder.name:8} {found:8.2f} {found / original - 1:+7.2%}", flush=True)
     for name in () if arguments.exported else arguments.recipes:
-        recipe = _inputs.RECIPES[name]
+        recipe = _arguments.RECIPES[name]
         nc.torch.convert(model, recipe, emulate=True)
         if recipe.plan().delayed:  # Its scales start at 1. The last window is not a measured one.
             perplexity(model, rows[-1:].to(model.device))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import _arguments
 import _inputs
 import torch
 
@@ -74,13 +75,13 @@ def check(config: Any) -> None:
     }
     for name, value in wanted.items():
         if (found := getattr(config, name, None)) != value:
-            _inputs.fail(f"this example needs a model with {name}={value!r}; got {found!r}")
+            _arguments.fail(f"this example needs a model with {name}={value!r}; got {found!r}")
 
 
 @torch.no_grad()
 def main() -> None:
     parser = _inputs.parser(__doc__, length=256)
-    parser.add_argument("--recipe", choices=_inputs.RECIPES, help="default: this machine's")
+    parser.add_argument("--recipe", choices=_arguments.RECIPES, help="default: this machine's")
     arguments = parser.parse_args()
     original, _, rows = _inputs.load(arguments, 1)
     check(original.config)
@@ -94,9 +95,11 @@ def main() -> None:
         return error
 
     if not compare("quantization off", model(tokens)) < TOLERANCE:
-        _inputs.fail("the logits differ: this model has a feature that the example does not copy")
+        _arguments.fail(
+            "the logits differ: this model has a feature that the example does not copy"
+        )
 
-    recipe = _inputs.RECIPES.get(arguments.recipe) or te.get_default_recipe()
+    recipe = _arguments.RECIPES.get(arguments.recipe) or te.get_default_recipe()
     for _ in range(2 if recipe.plan().delayed else 1):  # A first pass fits the delayed scales.
         with torch.enable_grad(), te.autocast(recipe=recipe, emulate=True):
             got = model(tokens)

@@ -4,17 +4,20 @@
 rank's shards, and every rank of its group must make the same call.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
-from narrowcast.torch import _context, _linear, _norm, _splitting, _stand_ins
+from narrowcast.torch import _context, _dtensor, _linear, _norm, _splitting, _stand_ins
 from narrowcast.torch._autocast import active_key, layer_key, state_width
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.fused import BIAS, MORE, W2, W
 from narrowcast_core.layers.parallel import COLUMN, Split
@@ -68,6 +71,8 @@ def quantized_output(owner: Scaled, y: Tensor, split: Split | None = None) -> Te
     key = active_key()
     if key is None:
         return y
+    if isinstance(y, DTensor):
+        raise UnsupportedError("fp8_output=True needs tp_group, not parallelize_module; drop it")
     sharded = split is not None and (split.mode == COLUMN or split.sequence)
     group = split.group if split and sharded else ()
     return _linear.as_input(_keys(owner, key)[0], y, *group)  # type: ignore[no-any-return]
@@ -75,6 +80,8 @@ def quantized_output(owner: Scaled, y: Tensor, split: Split | None = None) -> Te
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     """Over the last axis. The gain and the shift may have a dtype of their own."""
+    if isinstance(x, DTensor) or isinstance(norm.gain, DTensor):
+        return _dtensor.normalize(normalize, x, norm)
     kind, gain, shift, epsilon, zero_centered = norm
     check_input(x, None if gain is None else gain.shape[0], gain)
     return _norm.normalize(plain(x), gain, shift, (kind, epsilon, zero_centered), output_dtype(x))  # type: ignore[no-any-return]
@@ -92,6 +99,9 @@ def dense(
     split: Split | None = None,
 ) -> Tensor:
     """`norm(x) @ w.T + bias`, where the parts of the weight, and of the bias, stack by rows."""
+    if isinstance(x, DTensor) or isinstance(weights[0], DTensor):
+        local = functools.partial(dense, owner, keep_input=keep_input, first=first)
+        return _dtensor.dense(local, x, weights, biases, norm, owner._output_placement)
     weights = _stand_ins.stacked(weights) if len(weights) > 1 else weights
     if len(weights) > 1 and any(isinstance(w, QuantizedTensor) for w in weights):
         # Each part has scales of its own.
@@ -122,6 +132,10 @@ def mlp(
     split: Split | None = None,
 ) -> Tensor:
     """`dense`, the activation, and a second product. With `residual`, plus `x`."""
+    if isinstance(x, DTensor) or isinstance(weight2, DTensor):
+        options: Any = {"activation_params": activation_params, "first": first}
+        local = functools.partial(mlp, owner, activation=activation, residual=residual, **options)
+        return _dtensor.mlp(local, x, (weights1, biases1), (weight2, bias2), norm)
     x = plain(x) if residual else x
     weights1 = _stand_ins.stacked(weights1) if len(weights1) > 1 else weights1
     operands = _operands(x, weights1, biases1, weight2, bias2, norm)

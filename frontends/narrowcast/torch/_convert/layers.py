@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
@@ -90,7 +91,7 @@ class ConvertedLinear(Converted, QuantizedWeights):
         return self.weight
 
     def _product(self, x: Tensor) -> Tensor:
-        if active_key() is None:
+        if active_key() is None and not isinstance(x, DTensor):
             return self._stock.forward(self, x)  # type: ignore[no-any-return]
         if isinstance(x, Tensor) and x.is_nested:
             return _on_values(self._product, x)

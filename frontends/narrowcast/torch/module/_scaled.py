@@ -35,6 +35,8 @@ class Scaled(torch.nn.Module):
     _is_fsdp_managed_module = False
     _awaited: frozenset[str] = frozenset()
     """The weights that the loaded scales came without."""
+    _output_placement: Any = None
+    """For a layer that DTensor splits by rows: the one that its output is going to be given."""
 
     def _add_state(self, device: torch.device, products: int = 1) -> None:
         self._scaling = fresh_state(device, products)

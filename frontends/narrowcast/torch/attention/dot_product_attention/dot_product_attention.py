@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from narrowcast.torch._host import dtype_name, resolve_device
@@ -295,8 +296,8 @@ class DotProductAttention(Parallel):
         )
 
     def _sinks(self, q: Tensor) -> Tensor | None:
-        if self.softmax_offset is not None:
-            return self.softmax_offset.float()
+        if (offset := self.softmax_offset) is not None:
+            return (offset.to_local() if isinstance(offset, DTensor) else offset).float()
         if self.softmax_type == "vanilla":
             return None
         return q.new_zeros(q.shape[2], dtype=torch.float32)
