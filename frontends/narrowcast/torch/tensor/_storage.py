@@ -336,6 +336,12 @@ class Storage(Tensor):
         names = [name for name in ARRAYS if getattr(self, name) is not None]
         return names, (self._layout, self.dtype, self._window, self._place, self._stands_in)
 
+    def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:
+        """Inside a DTensor, a compiler heeds the next method only if this gives a new object."""
+        x = super().contiguous(memory_format=memory_format)
+        traced = type(self._arrays()[0]) is not Tensor
+        return x.detach() if x is self and traced and not self.requires_grad else x
+
     def __coerce_tangent_metadata__(self) -> Tensor:
         """Tells a compiler that the gradient is plain. It goes on to ask for the inner tensors."""
         tangent = torch.empty_like(self)
