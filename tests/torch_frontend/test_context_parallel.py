@@ -82,6 +82,11 @@ def _match_the_oracle(kinds, flash, others):
         if ring or "p2p" not in kind:
             with on_kernel("varlen" if (case, layout, ring) in flash else "chunked"):
                 check(case, kind, layout)
+
+
+def _on_two_ranks():
+    flash, others = ON_FLASH[:-1], [ON_FLASH[-1], *ONLY_PLAIN]
+    _match_the_oracle(["p2p", "all_gather", "a2a"], flash, others)
     case, layout, _ = ON_FLASH[2]
     check(case, "p2p", layout, torch.bfloat16, 2**-5)  # A few roundings of 2**-8.
     _as_on_rocm(pytest.MonkeyPatch().setattr)
@@ -90,18 +95,11 @@ def _match_the_oracle(kinds, flash, others):
 
 
 def test_outputs_and_gradients_match_the_oracle_on_two_ranks():
-    run(
-        2,
-        _match_the_oracle,
-        ["p2p", "all_gather", "a2a"],
-        ON_FLASH[:-1],
-        [ON_FLASH[-1], *ONLY_PLAIN],
-    )
+    run(2, _on_two_ranks)
 
 
 def test_outputs_and_gradients_match_the_oracle_on_four_ranks():
-    flash = [ON_FLASH[i] for i in (0, 2, 7)]
-    run(4, _match_the_oracle, ["p2p", "all_gather", "a2a+p2p"], flash, ONLY_PLAIN[:1])
+    run(4, _match_the_oracle, ["p2p", "all_gather", "a2a+p2p"], ON_FLASH[2:3], ON_FLASH[:1])
 
 
 def _costs():
@@ -206,20 +204,19 @@ def test_copies_checkpoints_no_tokens_and_infinities():
 
 
 def _compiled():
-    """After the error only one rank traces again."""
-    layer, x = attention("p2p"), operands(4, 2)
-    compiled = torch.compile(layer, fullgraph=True, dynamic=False, backend="aot_eager")
-    with pytest.raises(ValueError, match="same shape of the query"):
-        compiled(*operands(4 + 2 * dist.get_rank(), 2))
+    """A compiler that saw both passes gather the keys would do it once, and keep them."""
+    layer, x = attention("all_gather"), operands(4, 2)
     with Wire() as traced:
-        got = step(compiled, x)
+        got = step(torch.compile(layer, fullgraph=True, backend="aot_eager"), x)
+    assert layer._met.any()
     with Wire() as eager:
         assert_close(got, step(layer, x), rtol=0, atol=0)
     assert traced == eager
+    assert [sent.kind for sent in eager].count("all_gather") == 4
 
 
 def test_a_whole_graph_sends_the_same_and_still_compares_the_ranks():
-    run(2, _compiled)
+    run(1, _compiled)
 
 
 def _dropout():

@@ -24,7 +24,7 @@ from narrowcast_core.attention.visibility import cleared, key_range, located
 class Part(NamedTuple):
     """Some of the tokens of each whole row."""
 
-    index: Tensor
+    where: Tensor
     side: Side
 
 
@@ -96,7 +96,7 @@ class _Pass:
 
     def operands(self, block: Block) -> tuple[Operands, Sides]:
         def taken(a: Tensor | None, rows: Tensor) -> Tensor | None:
-            for axis, index in (2, rows), (3, block.keys.index):
+            for axis, index in (2, rows), (3, block.keys.where):
                 a = a if a is None or a.shape[axis] == 1 else a.index_select(axis, index)
             return a
 
@@ -105,7 +105,7 @@ class _Pass:
             *(self.queries[block.part], block.key, block.value),
             *(queries.side.tokens, block.keys.side.tokens),
             *(taken(self.x.hidden, place), taken(self.x.bias, place)),
-            taken(self.x.slopes, queries.index),
+            taken(self.x.slopes, queries.where),
         )
         return x, (queries.side, block.keys.side)
 
@@ -197,7 +197,7 @@ class Backward(_Pass):
             d_key[:, keys] += dk
             d_value[:, keys] += dv
             if self.d_bias is not None:
-                i, j = self.places[block.part][rows], block.keys.index[keys]
+                i, j = self.places[block.part][rows], block.keys.where[keys]
                 s, t = self.d_bias.shape[2:]
                 i, j = i.new_zeros(1) if s == 1 else i, j.new_zeros(1) if t == 1 else j
                 self.d_bias[:, :, i[:, None], j] += db.sum_to_size(chunk.bias.shape)

@@ -55,7 +55,7 @@ def _unpacked(constants: Sequence[Any], *arguments: Any) -> tuple[Call, Operands
 
     def drop(weights: Tensor) -> Tensor:
         kept = torch.rand(weights.shape, generator=generator, device=q.device) >= dropout
-        return weights * kept / (1 - dropout)  # type: ignore[no-any-return]
+        return weights * kept / (1 - dropout)
 
     queries, keys = Tokens(*places[:2]), Tokens(*places[2:])
     return call, x._replace(queries=queries, keys=keys, hidden=hidden, slopes=slopes), drop

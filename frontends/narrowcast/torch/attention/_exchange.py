@@ -54,6 +54,10 @@ class _Trade(torch.autograd.Function):
         return None, None, None, *(_to_heads if to_heads else _to_tokens)(group, orders, grads)
 
 
+def _trade(to_heads: bool, group: Group, orders: list[Tensor], *arrays: Tensor) -> list[Tensor]:
+    return list(_Trade.apply(to_heads, group, orders, *arrays))  # type: ignore[no-untyped-call]
+
+
 def _repeated(x: Tensor, size: int) -> Tensor:
     """With each head as many times as it takes for the ranks to share them."""
     copies = size // math.gcd(x.shape[2], size)
@@ -79,13 +83,13 @@ def to_heads(
         if a is None or a.shape[2] == 1:
             return share(a, 1)
         sent = ready(a.transpose(1, 2))
-        return _Trade.apply(True, group, [queries], sent)[0].transpose(1, 2)  # type: ignore[no-any-return]
+        return _trade(True, group, [queries], sent)[0].transpose(1, 2)
 
     arrays = (ready(a) for a in (x.query, x.key, x.value))
-    traded = _Trade.apply(True, group, [queries, keys, keys], *arrays)
+    q, k, v = _trade(True, group, [queries, keys, keys], *arrays)
     hidden = None if x.hidden is None else rows(x.hidden.byte())  # Inductor cannot view a bool.
     return Operands(
-        *traded,
+        *(q, k, v),
         hidden=None if hidden is None else hidden.bool(),
         bias=rows(x.bias),
         slopes=share(x.slopes, 1),
@@ -94,4 +98,4 @@ def to_heads(
 
 
 def to_tokens(out: Tensor, group: Group, queries: Tensor) -> Tensor:
-    return _Trade.apply(False, group, [queries], out)[0]  # type: ignore[no-any-return]
+    return _trade(False, group, [queries], out)[0]

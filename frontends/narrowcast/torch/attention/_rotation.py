@@ -28,7 +28,7 @@ def _pair(angles: Any) -> tuple[Tensor, Tensor]:
     return pair[0], pair[1]
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def rotate_share(
     t: Tensor,
     freqs: Tensor,

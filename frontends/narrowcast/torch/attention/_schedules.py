@@ -65,7 +65,7 @@ class Local:
             _restoring(side, self.group.size),
             _total(side) // self.group.size * self.rank,
         )
-        return [order[part.index] - first for part in parts]
+        return [order[part.where] - first for part in parts]
 
     def _blocks(self, key: Tensor, value: Tensor) -> Iterator[tuple[Block, Tensor]]:
         """From all the ranks' keys and values, `[tokens, b, g, d]`; and which of them each has."""
@@ -83,7 +83,7 @@ class Local:
                 earlier = torch.arange(chunk + 1, device=order.device)
                 index = _chunks(side, earlier, 2 * size).flatten().sort().values
             (keys,) = select(call, side, index[None])
-            rows = order[keys.index]
+            rows = order[keys.where]
             k, v = (a.transpose(0, 1).index_select(1, rows) for a in (key, value))
             yield Block(call, part, keys, k, v, overhang=overhang), rows
 
@@ -148,7 +148,8 @@ class Ring(Local):
     def _block(self, owner: int, pair: Pair, held: Sequence[Tensor]) -> Block:
         call = self.call if pair.diagonal else self.call._replace(right=UNBOUNDED)
         name = owner * len(self.parts) + pair.keys
-        return Block(call, pair.queries, self.keys[name], *(a[pair.keys] for a in held), name)  # type: ignore[call-arg]
+        key, value = (a[pair.keys] for a in held)
+        return Block(call, pair.queries, self.keys[name], key, value, name)
 
     def _steps(self) -> Iterator[tuple[int, Sequence[Tensor]]]:
         """Whose keys and values are here, and those."""

@@ -103,7 +103,7 @@ def _restored(rows: Tensor, order: Tensor | None, like: Tensor) -> Tensor:
     """With the batch and the tokens of `like`."""
     if order is not None:
         rows = torch.empty_like(rows).index_copy_(0, order, rows)
-    return rows.unflatten(0, like.shape[:2])
+    return rows.view(*like.shape[:2], *rows.shape[1:])
 
 
 def _limits(call: Call, queries: Side, keys: Side) -> tuple[int, int]:
