@@ -85,7 +85,7 @@ def run_example(folder, monkeypatch):
     return run
 
 
-TESTED_ELSEWHERE = {"encoder"}
+TESTED_ELSEWHERE = {"encoder", "llama_parallel"}
 
 
 @pytest.mark.parametrize(
