@@ -1,12 +1,10 @@
-"""What the core asks of a framework's collectives, and a device's place among its peers."""
+"""What the core asks of a framework's collectives."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from narrowcast_core.host import Array, Host
-from narrowcast_core.ops.op import Shard
+from narrowcast_core.host import Array
 
 Started: TypeAlias = Any
 """A collective in flight. It must be waited for, and its operand not changed until then."""
@@ -44,33 +42,3 @@ class Collectives(Protocol):
         """Around the ring: the `x` of the rank that is `by` before this one."""
 
     def wait(self, started: Started) -> Array: ...
-
-
-class GroupShard(Shard):
-    """An op's axes, by letter, each split evenly over a group. `like` is on this device."""
-
-    def __init__(self, host: Host, groups: Mapping[str, Group], like: Array) -> None:
-        self._host, self._groups, self._like = host, groups, like
-
-    def _across(self, letters: str) -> Iterator[Group]:
-        return (group for letter, group in self._groups.items() if letter in letters)
-
-    def splits(self, letters: str) -> bool:
-        return any(self._across(letters))
-
-    def index(self, letter: str) -> Array:
-        group = self._groups.get(letter)
-        zero = self._host.arange(1, self._like)[0]  # A constant would be copied from the host.
-        return zero + self._host.collectives.index(group) if group else zero
-
-    def max(self, x: Array, letters: str) -> Array:
-        wire = self._host.collectives
-        for group in self._across(letters):
-            x = wire.wait(wire.all_max(x, group))
-        return x
-
-    def sum(self, x: Array, letters: str) -> Array:
-        wire = self._host.collectives
-        for group in self._across(letters):
-            x = wire.wait(wire.all_reduce(x, group))
-        return x

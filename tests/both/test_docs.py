@@ -35,6 +35,14 @@ def test_links():
     ]
 
 
+def test_the_table_of_bytes_is_the_calculated_one():
+    traffic = runpy.run_path(str(ROOT / "benchmarks" / "traffic.py"))
+    assert traffic["table"]() in (ROOT / "docs" / "distributed.md").read_text()
+    # Llama-3-8B has 8.03e9 parameters, of which 1.05e9 are gathered once instead of twice.
+    plain = traffic["received"](traffic["MODELS"][0], 8, None)
+    assert plain == pytest.approx((6 * 8.03e9 - 2 * 1.05e9) * 7 / 8, rel=1e-3)
+
+
 LINE = "to be or not that is the question whether tis nobler in mind suffer é"
 WORDS = LINE.split()
 EXAMPLES = {
