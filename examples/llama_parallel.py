@@ -42,8 +42,8 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, angles: Tensor) -> Any:
         q, k, v = (layer(x).unflatten(-1, (-1, HEAD)) for layer in (self.q, self.k, self.v))
         q, k = (apply_rotary_pos_emb(t, angles, "bshd") for t in (q, k))
-        heads = (t.transpose(1, 2) for t in (q, k, v))
-        y = functional.scaled_dot_product_attention(*heads, is_causal=True)
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
+        y = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
         return self.out(y.transpose(1, 2).flatten(2))
 
 

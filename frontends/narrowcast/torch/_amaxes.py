@@ -14,6 +14,7 @@ import hashlib
 import itertools
 import weakref
 from collections.abc import MutableMapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -62,7 +63,7 @@ class Reduction:
     _all: ClassVar[MutableMapping[Any, Reduction]] = weakref.WeakKeyDictionary()
 
     def __init__(self, group: dist.ProcessGroup, setting: Setting) -> None:
-        self._group = weakref.ref(group)
+        self._reference = weakref.ref(group)
         self._roster: list[tuple[weakref.ref[Any], int]] | None = None
         """Each layer and its rows. One that is gone keeps its place: it may live elsewhere."""
         self._device = default_device()
@@ -76,9 +77,15 @@ class Reduction:
             cls._all[group] = cls(group, setting)
         return cls._all[group]
 
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        if (group := self._reference()) is None:
+            raise RuntimeError(f"{_WHAT} needs a process group that has been destroyed")
+        return group
+
     def covers(self, group: dist.ProcessGroup) -> bool:
         ranks = dist.get_process_group_ranks
-        return set(ranks(group)) <= set(ranks(self._group()))
+        return set(ranks(group)) <= set(ranks(self._group))
 
     def begin(self, setting: Setting) -> None:
         """A training pass begins."""
@@ -133,8 +140,7 @@ class Reduction:
         heads = [layer._scaling[:, :AMAX].tolist() for layer in layers]
         recipe = _recipes_in_step.describe(self._setting)
         note = {"recipe": recipe, "layers": _summary(layers), "scales": _digest(heads)}
-        group = self._group()
-        assert group
+        group = self._group
         notes = _agreement.exchange(
             group, _WHAT, note, topic="amaxes", watch=lambda: _recipes_in_step.check(group)
         )
@@ -153,7 +159,7 @@ class Reduction:
             known = {layer for layer, _ in self._members()}
             return [x for x in _alive(device) if x in known or x._scaling.data_ptr() in ran]
 
-        for find in lambda: _alive(device), after_collecting, in_use:
+        for find in partial(_alive, device), after_collecting, in_use:
             notes = self._exchange(layers := find())
             if len({note["layers"] for note in notes}) == 1:
                 break
@@ -171,8 +177,7 @@ class Reduction:
 
     def _follow_first_rank(self, layers: list[Any]) -> None:
         """As DDP has done with the weights, which only that rank may have loaded."""
-        group = self._group()
-        assert group
+        group = self._group
         own = [layer._scaling.shape[1] for layer in layers]
         widths = _agreement.exchange(group, _WHAT, own, topic="amaxes")[0]
         for layer, width in zip(layers, widths, strict=True):
@@ -193,7 +198,7 @@ class Reduction:
             for x, (_, rows) in zip(states, members, strict=True)
         ]
         wire = HOST.collectives
-        amaxes = wire.wait(wire.all_max(torch.cat(seen), as_group(self._group())))
+        amaxes = wire.wait(wire.all_max(torch.cat(seen), as_group(self._group)))
 
         plan = device_capabilities(device).admit(self._setting)
         usual = Linear(plan, "float32", None, None, None).delayed_maxima()
@@ -203,6 +208,6 @@ class Reduction:
                 states[i] = None
                 continue
             if state.data_ptr() not in ran:
-                states[i] = layer._state(width, state.device)
-            pending.complete(states[i], self._setting.plan.history, usual * (rows // TENSORS))
+                states[i] = state = layer._state(width, state.device)
+            pending.complete(state, self._setting.plan.history, usual * (rows // TENSORS))
         pending.move_to(states, amaxes, [rows for _, rows in members])

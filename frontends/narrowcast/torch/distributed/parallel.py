@@ -213,8 +213,14 @@ class TensorParallel(parallel.ParallelStyle):
                 "rows of a fused weight that is not interleaved cannot be shared out by heads; "
                 "leave qkv_weight_interleaved=True, or fuse_qkv_params=False"
             )
+        if heads.groups % ranks:
+            raise ValueError(
+                f"tensor parallelism over {ranks} ranks shares out whole groups of heads, so "
+                f"num_attention_heads={heads.queries} and num_gqa_groups={heads.groups} must be "
+                f"multiples of {ranks}"
+            )
         _place(core, mesh, {"softmax_offset": Shard(0)}, self.src_data_rank)
-        core._split_heads(heads, ranks, mesh.get_group())
+        core._join(mesh.get_group(), ranks, self.sequence_dim is not None, None)
         layer._heads = heads._replace(queries=heads.queries // ranks, groups=heads.groups // ranks)
         core.get_rng_state_tracker = self.get_rng_state_tracker
         for child in columns:

@@ -43,7 +43,7 @@ class Scaled(torch.nn.Module):
         _amaxes.register(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         _amaxes.register(self)
 
     def _reset_state(self, device: torch.device) -> None:

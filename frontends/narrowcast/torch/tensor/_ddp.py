@@ -3,27 +3,23 @@
 It has no hook for this, so a weight finds that call on the stack, and sends its own arrays.
 """
 
-import sys
-from types import FrameType
-
 import torch
 import torch.distributed as dist
 
 from narrowcast.torch._agreement import exchange
+from narrowcast.torch._callers import running
 from narrowcast.torch.tensor._storage import Storage, as_bytes
 
 
 def first_sync() -> tuple[dist.ProcessGroup, int] | None:
     """The group and the sending rank, if DDP is now copying one rank's parameters to the others."""
-    frame: FrameType | None = sys._getframe(1) if dist.is_initialized() else None
-    while frame and frame.f_code is not dist.utils._sync_params_and_buffers.__code__:
-        frame = frame.f_back
-    return frame and (frame.f_locals["process_group"], frame.f_locals["src"])
+    call = dist.is_initialized() and running("torch.distributed.utils", "_sync_params_and_buffers")
+    return (call["process_group"], call["src"]) if call else None
 
 
 def receive(weight: Storage, group: dist.ProcessGroup, sender: int) -> None:
     """The sender's codes, scales and preserved initial values."""
-    initial = weight._initial and weight._initial.values
+    initial = weight._initial.values if weight._initial else None
     note = [repr(weight._layout), None if initial is None else str(initial.dtype)]
     notes = exchange(group, "DistributedDataParallel", note)
     if len({layout for layout, _ in notes}) > 1:
@@ -35,12 +31,12 @@ def receive(weight: Storage, group: dist.ProcessGroup, sender: int) -> None:
         if array is not None and array.numel():
             dist.broadcast(as_bytes(array), group=group, group_src=sender)
     if dtype := notes[sender][1]:
-        kind = getattr(torch, dtype.removeprefix("torch."))
-        sending = initial is not None and group.rank() == sender
-        values = (
-            initial.to(weight.device) if sending else weight.new_empty(weight.shape, dtype=kind)
-        )
+        if initial is not None and group.rank() == sender:
+            values = initial.to(weight.device)
+        else:
+            kind = getattr(torch, dtype.removeprefix("torch."))
+            values = torch.empty(weight.shape, dtype=kind, device=weight.device)
         dist.broadcast(values, group=group, group_src=sender)
         weight._keep_initial(values)
-    elif weight._initial:
-        weight._initial.values = None
+    else:
+        weight._forget_initial()

@@ -328,6 +328,11 @@ class Storage(Tensor):
                 torch.autograd.graph.increment_version(mine)  # A backward pass may have saved it.
         self._forget_initial()
 
+    def _keep_initial(self, values: Tensor) -> None:
+        """If it was asked to keep them."""
+        if self._initial and not values.is_meta:
+            self._initial.values = values.detach().to("cpu", copy=True)
+
     def _forget_initial(self) -> None:
         if self._initial:
             self._initial.values = None

@@ -213,11 +213,6 @@ class QuantizedTensor(Storage):
             raise AttributeError("this tensor was made without preserve_high_precision_init_val")
         return self._initial
 
-    def _keep_initial(self, values: Tensor) -> None:
-        """If it was asked to keep them."""
-        if self._initial and not values.is_meta:
-            self._initial.values = values.detach().to("cpu", copy=True)
-
     @property
     def get_high_precision_init_val(self) -> Callable[[], Tensor | None]:
         """What it was initialised with, on the CPU; None once cleared or written to."""
