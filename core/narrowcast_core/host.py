@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from narrowcast_core.formats import FLOAT_MAX
@@ -64,6 +64,17 @@ class Host(Protocol):
 
     def take(self, table: Array, index: Array) -> Array:
         """`table[index]`, for a uint8 index."""
+
+    def rows(self, x: Array, index: Array) -> Array:
+        """`x[index]`, of any dtype, for integers that are in range."""
+
+    def put(self, x: Array, index: Array, value: Array) -> Array:
+        """`x`, with `value` at that one index. It may take the memory of `x`."""
+
+    def scan(
+        self, step: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]], carry: Arrays, xs: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """`carry, y = step(carry, x)` along axis 0, which is not empty. The `y` come stacked."""
 
     def divide(self, a: Array | float, b: Array) -> Array:
         """One IEEE division. Both frameworks may turn `/` into a reciprocal and a product."""

@@ -89,6 +89,16 @@ class _Arithmetic:
     def take(self, table: Array, index: Array) -> Array:
         return table.at[index.astype(jnp.int32)].get(mode="promise_in_bounds")
 
+    def rows(self, x: Array, index: Array) -> Array:
+        return x.at[index].get(mode="clip")
+
+    def put(self, x: Array, index: Array, value: Array) -> Array:
+        return x.at[index].set(value)
+
+    def scan(self, step: Any, carry: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+        varying = _partition.varying_axes(carry, xs)
+        return lax.scan(step, tuple(_partition.vary(x, varying) for x in carry), xs)
+
     def divide(self, a: Array | float, b: Array) -> Array:
         a, b = lax.optimization_barrier((jnp.zeros_like(b) + a, b))
         quotient = lax.div(a, b)

@@ -1,7 +1,7 @@
 """PyTorch as a Host."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +91,11 @@ def _resolve(dispatcher: Dispatcher, op: Op, *operands: Any) -> tuple[Route, lis
     return dispatcher.route(op, specs, device), list(op.updates(specs).items())
 
 
+def _raw(x: Tensor) -> Tensor:
+    """FP8 has few kernels."""
+    return x.view(torch.uint8) if x.element_size() == 1 else x
+
+
 class TorchHost:
     """Runs ops at once, on real tensors. Results that update an operand are written into it."""
 
@@ -134,13 +139,30 @@ class TorchHost:
     def pad(self, x: Tensor, rows: int, cols: int) -> Tensor:
         if x.shape == (rows, cols):
             return x
-        raw = x.view(torch.uint8) if x.element_size() == 1 else x  # FP8 has few kernels.
-        return torch.nn.functional.pad(raw, (0, cols - x.shape[1], 0, rows - x.shape[0])).view(
-            x.dtype
-        )
+        edges = 0, cols - x.shape[1], 0, rows - x.shape[0]
+        return torch.nn.functional.pad(_raw(x), edges).view(x.dtype)
 
     def take(self, table: Tensor, index: Tensor) -> Tensor:
         return table.index_select(0, index.reshape(-1).int()).view(index.shape)
+
+    def rows(self, x: Tensor, index: Tensor) -> Tensor:
+        picked = _raw(x).index_select(0, index.reshape(-1))
+        return picked.view((*index.shape, *x.shape[1:])).view(x.dtype)
+
+    def put(self, x: Tensor, index: Tensor, value: Tensor) -> Tensor:
+        return x.index_copy_(0, index.reshape(1).long(), value[None])
+
+    def scan(
+        self, step: Callable[[Arrays, Arrays], tuple[Arrays, Arrays]], carry: Arrays, xs: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        ys = []
+        for i in range(len(xs[0])):
+            carry, y = step(carry, tuple(None if x is None else x[i] for x in xs))
+            ys.append(y)
+        return carry, tuple(
+            None if y[0] is None else torch.stack(list(map(_raw, y))).view(y[0].dtype)
+            for y in zip(*ys, strict=True)
+        )
 
     def divide(self, a: Tensor | float, b: Tensor) -> Tensor:
         return torch.div(a if isinstance(a, Tensor) else torch.full_like(b, a), b)
