@@ -29,6 +29,7 @@ from narrowcast_backends.rocm.targets import TARGETS as AMD
 from narrowcast_backends.target import Target
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.host import Spec, Specs
+from narrowcast_core.layers import routing
 from narrowcast_core.layout import Layout
 from narrowcast_core.numerics.activations import from_name
 from narrowcast_core.numerics.delayed import GRAD, INPUT, WEIGHT, History
@@ -50,7 +51,9 @@ from narrowcast_core.ops.prologue import (
 from narrowcast_core.ops.quantize import KEY, Quantize
 from narrowcast_core.ops.rescale import Rescale
 from narrowcast_core.ops.rope import Packing, Rope
+from narrowcast_core.ops.sort import SortByExpert, SortChunks
 from narrowcast_core.ops.step import SETTINGS, Operands, Step
+from narrowcast_core.ops.top_k import TopK, TopKGradient
 from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 from narrowcast_core.recipes import RECIPES
@@ -151,6 +154,7 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     qkv, table = Spec((SIZE, 48, 128), "bfloat16"), Spec((SIZE, 128), "float32")
     yield "rope", Rope(packing=Packing(1, 32, 8)), (qkv, table, table)
     yield from _optimizer_cases(arch, everything)
+    yield from _routing_cases(arch, everything)
     if everything:
         yield "rope backward", Rope(interleaved=True, transposed=True), (qkv, table, table)
 
@@ -175,6 +179,29 @@ def _optimizer_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Spe
         yield "rescale", Rescale(), (Spec((1,), "float32"), Spec((1,), "int32"), MATRIX, MATRIX)
 
 
+def _routing_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
+    if not everything and arch not in ("sm90", "gfx942"):
+        return
+    logits, room = Spec((SIZE, 256), "float32"), Spec((SIZE,), "uint8")
+    slots, probs = Spec((SIZE, 8), "int32"), Spec((SIZE, 8), "float32")
+    router = routing.router(8, "sqrtsoftplus", False, 8, 4, 2.5)
+    yield "router", TopK(router), (logits, Spec((256,), "float32"))
+    yield "sort", SortByExpert(256, True), (slots,)
+    yield "unpermute", routing.COLLECT, (MATRIX, slots, probs, None)
+    yield "unpermute backward", routing.SPREAD, (MATRIX, slots, room, None, probs, MATRIX)
+    if everything:
+        dense, sizes = logits._replace(dtype="int32"), Spec((256,), "int64")
+        yield "router backward", TopKGradient(router), (probs, logits, slots)
+        yield "softmax router", TopK(routing.router(8, "softmax", form="dense")), (logits, None)
+        yield "sort a mask", SortByExpert(256, False), (logits._replace(dtype="bool"),)
+        yield "sort chunks", SortChunks(), (sizes, sizes, room)
+        yield "permute", routing.SPREAD, (MATRIX, dense, room, logits, None, None)
+        yield "permute backward", routing.COLLECT, (MATRIX, dense, None, VECTOR)
+        codes = MATRIX._replace(dtype="uint8")
+        yield "permute codes", routing.SPREAD, (codes, slots, room, None, None, None)
+        yield "gather", routing.COLLECT, (MATRIX, Spec((SIZE, 1), "int32"), None, None)
+
+
 def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
     arch = target.arch
     if isinstance(op, Matmul) and kernel == "matmul_kernel":
@@ -189,7 +216,7 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel in ("rope_kernel", "apply_kernel", "normalize_kernel", "norm_gradient_kernel"):
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
-    if kernel in ("step_kernel", "rescale_kernel"):
+    if kernel in ("step_kernel", "rescale_kernel", "spread_kernel", "collect_kernel"):
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel == "step_codes_kernel":
         return [_for(_WIDE_LOAD, arch), _for(_DIVISION, arch)]

@@ -14,10 +14,13 @@ from narrowcast_backends.kernels import (
     dequantize,
     matmul,
     norm,
+    permute,
     quantize,
     rescale,
     rope,
+    sort,
     step,
+    top_k,
     transpose,
     update_scales,
 )
@@ -31,10 +34,13 @@ from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
+from narrowcast_core.ops.permute import Collect, Spread
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.ops.rescale import Rescale
 from narrowcast_core.ops.rope import Rope
+from narrowcast_core.ops.sort import SortByExpert, SortChunks
 from narrowcast_core.ops.step import Step
+from narrowcast_core.ops.top_k import TopK, TopKGradient
 from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 
@@ -48,7 +54,13 @@ KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Matmul: matmul.lower,
     Rescale: rescale.lower,
     Rope: rope.lower,
+    SortByExpert: sort.lower,
+    SortChunks: sort.lower_chunks,
+    Spread: permute.lower_spread,
+    Collect: permute.lower_collect,
     Step: step.lower,
+    TopK: top_k.lower,
+    TopKGradient: top_k.lower_gradient,
     Transpose: transpose.lower,
     UpdateScales: update_scales.lower,
 }

@@ -68,6 +68,9 @@ class Host(Protocol):
     def rows(self, x: Array, index: Array) -> Array:
         """`x[index]`, of any dtype, for integers that are in range."""
 
+    def add_rows(self, x: Array, index: Array, size: int) -> Array:
+        """`size` rows: each sums those of `x` whose `index`, which is in range, names it."""
+
     def put(self, x: Array, index: Array, value: Array) -> Array:
         """`x`, with `value` at that one index. It may take the memory of `x`."""
 

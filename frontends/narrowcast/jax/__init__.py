@@ -14,8 +14,10 @@ from narrowcast.jax import (
     layernorm_dense,
     layernorm_mlp,
     nnx,
+    permutation,
     quantize,
     rope,
+    router,
     sharding,
 )
 from narrowcast.jax._autocast import autocast, fp8_autocast
@@ -44,10 +46,12 @@ __all__ = [
     "leaf_shardings",
     "next_state",
     "nnx",
+    "permutation",
     "quantize",
     "quantize_kernel",
     "restore",
     "rope",
+    "router",
     "sharding",
     "shared",
     "update_collections",

@@ -92,6 +92,9 @@ class _Arithmetic:
     def rows(self, x: Array, index: Array) -> Array:
         return x.at[index].get(mode="clip")
 
+    def add_rows(self, x: Array, index: Array, size: int) -> Array:
+        return jax.ops.segment_sum(x, index, size)
+
     def put(self, x: Array, index: Array, value: Array) -> Array:
         return x.at[index].set(value)
 

@@ -12,7 +12,9 @@ from narrowcast.torch import (
     fp8,
     module,
     optimizers,
+    permutation,
     quantization,
+    router,
     tensor,
     transformer,
 )
@@ -26,6 +28,14 @@ from narrowcast.torch.attention import (
 from narrowcast.torch.distributed import CudaRNGStatesTracker
 from narrowcast.torch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
 from narrowcast.torch.module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from narrowcast.torch.permutation import (
+    moe_permute,
+    moe_permute_and_pad_with_probs,
+    moe_permute_with_probs,
+    moe_sort_chunks_by_index,
+    moe_sort_chunks_by_index_with_probs,
+    moe_unpermute,
+)
 from narrowcast.torch.quantization import (
     QuantizerRole,
     autocast,
@@ -111,9 +121,17 @@ __all__ = [
     "is_mxfp8_available",
     "is_nvfp4_available",
     "module",
+    "moe_permute",
+    "moe_permute_and_pad_with_probs",
+    "moe_permute_with_probs",
+    "moe_sort_chunks_by_index",
+    "moe_sort_chunks_by_index_with_probs",
+    "moe_unpermute",
     "optimizers",
+    "permutation",
     "quantization",
     "quantized_model_init",
+    "router",
     "tensor",
     "transformer",
 ]

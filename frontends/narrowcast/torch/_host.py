@@ -149,6 +149,10 @@ class TorchHost:
         picked = _raw(x).index_select(0, index.reshape(-1))
         return picked.view((*index.shape, *x.shape[1:])).view(x.dtype)
 
+    def add_rows(self, x: Tensor, index: Tensor, size: int) -> Tensor:
+        out = x.new_zeros((size, *x.shape[1:]))  # On its device, each of these keeps the order.
+        return out.index_add_(0, index, x) if x.is_cpu else out.index_put_((index,), x, True)
+
     def put(self, x: Tensor, index: Tensor, value: Tensor) -> Tensor:
         return x.index_copy_(0, index.reshape(1).long(), value[None])
 

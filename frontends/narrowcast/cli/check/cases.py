@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from narrowcast.cli.check import fused_cases, rope_cases
+from narrowcast.cli.check import fused_cases, rope_cases, routing_cases
 from narrowcast_backends import dispatch
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.cast import Cast
@@ -276,6 +276,8 @@ class Suite:
         yield from self._product_cases()
         for name, op, specs in rope_cases.cases(self._shapes[1][0]):
             yield Case(name, partial(self._close, op, specs, rope_cases.TOLERANCE))
+        for case in routing_cases.cases(self._framework.array, self._shapes[2][0]):
+            yield Case(case[0], partial(self._op, *case[1:]))
         yield from self._fused_cases()
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
