@@ -91,7 +91,8 @@ def test_only_the_needed_codes_are_held(name):
     ):
         size = sum(leaf.size * leaf.dtype.itemsize for leaf in leaves)
         assert needed / 2 < size < needed * (0.6 if name == "nvfp4" else 1.01)
-        assert name == "nvfp4" or any("float8" in leaf.dtype.name for leaf in leaves)
+        # Where XLA may split them they are bytes, since it would widen FP8 for a collective.
+        assert name == "nvfp4" or max(leaves, key=np.size).dtype.itemsize == 1
 
 
 def test_stochastic_rounding_follows_its_key_or_else_the_data():
