@@ -2,12 +2,14 @@
 
 import functools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
 from flax import linen as nn
 from flax import nnx
+from jax._src import config
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -16,6 +18,7 @@ from jax_mesh_support import collectives, compiled_on, gathered_bytes, make_mesh
 from jax_support import assert_same_up_to_summation, layer, quantized, quantizers, step
 from narrowcast.jax import MeshResource, sharding
 from narrowcast.jax.dense import CollectiveOp, CollectiveOpSet, dense
+from narrowcast.jax.layernorm_dense import layernorm_dense
 from narrowcast.jax.layernorm_mlp import layernorm_mlp
 from narrowcast_backends import dispatch
 from support import RECIPES, normal
@@ -85,6 +88,25 @@ def test_dense_gathers_a_sharded_weight_as_codes_and_scatters_its_gradient():
     )
     assert_gathers_codes(ours, plain)
     assert [each.shape for each in collectives(ours, "reduce-scatter")] == [(8, 16)]
+
+
+def test_without_shardy():
+    q, arrays = quantizers("current"), (normal(8, 16), normal(16, 16))
+    run = jax.jit(lambda x, w: layer(x, w, None, q))
+    placed = put(make_mesh(data=2, model=2), arrays, (P("data"), P(None, "model")))
+    with config.use_shardy_partitioner(False):
+        assert_same_up_to_summation(run(*placed), run(*arrays))
+
+
+def test_the_persistent_cache_tells_ops_apart_without_the_rules_addresses():
+    x, q = put(make_mesh(data=4), normal(8, 16), P("data")), quantizers("current")
+
+    def program(epsilon):
+        options = {"epsilon": epsilon, "quantizer_set": q}
+        run = jax.jit(lambda x: layernorm_dense(x, x.T, None, None, **options))
+        return re.sub(r'backend_config = "\d+"', "", run.lower(x).as_text())
+
+    assert program(1.0) != program(0.5)
 
 
 def block(**options):

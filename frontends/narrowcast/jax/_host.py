@@ -103,7 +103,7 @@ class _Arithmetic:
         return lax.scan(step, tuple(_partition.vary(x, varying) for x in carry), xs)
 
     def divide(self, a: Array | float, b: Array) -> Array:
-        a, b = lax.optimization_barrier((jnp.zeros_like(b) + a, b))
+        a, b = self.settle(jnp.zeros_like(b) + a), self.settle(b)
         quotient = lax.div(a, b)
         return quotient if jax.default_backend() == "cpu" else _divide.corrected(a, b, quotient)
 
@@ -149,11 +149,19 @@ class _ShardHost(_Arithmetic):
     def __init__(self, dispatcher: Dispatcher, device: Device) -> None:
         self._dispatcher, self._device = dispatcher, device
 
+    def __repr__(self) -> str:
+        """All that decides what an op runs as, in the same words in every process."""
+        dispatcher = self._dispatcher
+        return repr((dispatcher.name, dispatcher.arch, dispatcher.tuned, self._device.arch))
+
     def run(self, op: Op, *arrays: Array) -> Arrays:
         return self._dispatcher.route(op, self.specs(arrays), self._device)(self, arrays)
 
 
 class _PlainHost(_Arithmetic):
+    def __repr__(self) -> str:
+        return "reference"
+
     def run(self, op: Op, *arrays: Array) -> Arrays:
         return reference.route(op)(self, arrays)
 

@@ -1,5 +1,6 @@
 """Tells XLA's partitioner how to split an op, which it would otherwise gather whole."""
 
+import hashlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,6 +11,7 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
+from narrowcast import __version__
 from narrowcast.jax import _partition
 from narrowcast.jax._mesh import Entry
 from narrowcast.jax._split_op import Names, Place, SplitOp, Splitting
@@ -50,8 +52,8 @@ def _notation(whole: SplitOp, mesh: Any) -> str:
 def _decoded(x: Any, mesh: Any) -> list[Names]:
     """The whole mesh axes that split each axis of `x`. JAX's own reading fails on parts of one."""
     found: list[list[tuple[int, str]]] = [[] for _ in x.shape]
-    sharding = x.sharding._to_xla_hlo_sharding(x.ndim)
-    if not sharding.is_tiled():
+    sharding = getattr(x, "sharding", None) and x.sharding._to_xla_hlo_sharding(x.ndim)
+    if sharding is None or not sharding.is_tiled():
         return [()] * x.ndim
     tiles = sharding.tile_assignment_dimensions()
     order = np.argsort(sharding.tile_assignment_devices()).reshape(mesh.axis_sizes)
@@ -138,10 +140,19 @@ def _by_partitioner(whole: SplitOp, host: Host, around: Any, left: Any) -> Calla
     call = custom_partitioning(lambda *arrays: jax.jit(_unsplit(whole, host))(*arrays))
     call.def_partition(
         partition=partition,
+        infer_sharding_from_operands=lambda *given: partition(*given)[2],  # Without Shardy.
         sharding_rule=lambda mesh, *_: _notation(whole, mesh),
         decode_shardings=False,
     )
-    return call
+
+    def named(*arrays: Array) -> Any:
+        return call(*arrays)
+
+    # The program holds only the rule's address, which JAX's persistent cache may be told to ignore.
+    # It would then take ops of the same shapes for one another, were it not for this name.
+    content = repr((__version__, whole, host))
+    named.__name__ = f"op_{hashlib.sha256(content.encode()).hexdigest()[:20]}"
+    return jax.jit(named)
 
 
 def _by_names(whole: SplitOp, host: Host, around: Any) -> Callable[..., Arrays]:
