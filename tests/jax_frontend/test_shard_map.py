@@ -4,11 +4,13 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import narrowcast.jax as te
+from jax_blocks import KEY, Layer, filled
 from jax_mesh_support import collectives, compiled_on, make_mesh, put
 from jax_support import assert_equal, assert_same_up_to_summation, layer, quantizers, step
 from narrowcast.jax import MeshResource, sharding
@@ -108,6 +110,75 @@ def test_a_partly_manual_shard_map_gathers_none_of_the_axes_that_it_leaves():
     ours = compiled_on(mesh, MeshResource("data", "model"), step(mapped), *placed)
     assert_same_up_to_summation(ours(*placed), on_one_device("row")[:3])
     assert not collectives(ours, "all-gather")
+
+
+def test_it_needs_no_jit():
+    specs = {"in_specs": (P("data"), P(), P()), "out_specs": P("data")}
+    y = jax.shard_map(product, mesh=make_mesh(data=4), **specs)(X, W, quantizers("current"))
+    assert_same_up_to_summation(y, on_one_device("current")[0])
+
+
+def test_where_a_product_cannot_be_overlapped_the_partitioner_runs_it():
+    """Inside a partly manual shard_map, with a stored gated kernel, and for a single token."""
+    gather = CollectiveOpSet.create(CollectiveOp.ALL_GATHER)
+    overlapped = functools.partial(dense, collective_op_set=gather)
+    gated = te.quantize_kernel(W.reshape(32, 2, 8), RECIPES["current"], emulate=True)
+    specs = {"in_specs": (P("data"), P()), "out_specs": P("data"), "axis_names": {"data"}}
+
+    def run(product, mapped):
+        return step(mapped)(G, X, W), product(X, gated), product(X[:1], W)
+
+    resource = MeshResource("data", tpsp_resource="model")
+    with jax.set_mesh(make_mesh(data=2, model=2)), sharding.global_shard_guard(resource):
+        got = jax.jit(lambda: run(overlapped, jax.shard_map(overlapped, **specs)))()
+    assert_same_up_to_summation(got, jax.jit(lambda: run(dense, dense))())
+
+
+@pytest.mark.parametrize("checked", [False, True])
+def test_each_shard_drops_its_own_values_but_an_example_skips_a_branch_whole(checked):
+    x, rows = np.ones((32, 2, 16), np.float32), P("data", "tokens")
+    skipping = Layer(hidden_dropout=0, attention_dropout=0, drop_path=0.5)
+    modules = skipping, skipping.clone(hidden_dropout=0.5, drop_path=0)
+    variables = filled(skipping, x)
+
+    @jax.shard_map(in_specs=rows, out_specs=rows, check_vma=checked)
+    def run(x):
+        return [module.apply(variables, x, rngs={"dropout": KEY}) == x for module in modules]
+
+    resource = MeshResource("data", cp_resource="tokens")
+    with jax.set_mesh(make_mesh(data=2, tokens=2)), sharding.global_shard_guard(resource):
+        skipped, dropped = map(np.asarray, jax.jit(run)(x))
+    assert (skipped == skipped[:, :1, :1]).all()
+    assert (skipped[:16] != skipped[16:]).any()
+    assert len(np.unique(dropped.reshape(2, 16, 2, 16).swapaxes(1, 2).reshape(4, -1), axis=0)) == 4
+
+
+def test_the_shards_of_an_mlp_drop_their_own_features():
+    mlp = te.flax.LayerNormMLP(32, False, activations=("linear",), intermediate_dropout_rate=0.5)
+    variables = {"params": {"wi_kernel": np.eye(32)[:, None], "wo_kernel": np.eye(32)}}
+
+    @jax.shard_map(in_specs=P(), out_specs=P("model"), check_vma=False)
+    def run(x):
+        return mlp.apply(variables, x, rngs={"dropout": KEY})[0]
+
+    resource = MeshResource(tp_resource="model")
+    with jax.set_mesh(make_mesh(model=4)), sharding.global_shard_guard(resource):
+        assert len(np.unique(jax.jit(run)(X[:1]), axis=0)) == 4
+
+
+@pytest.mark.parametrize(
+    ("module", "message"),
+    [(Layer(), "holds all its heads"), (te.flax.MultiHeadAttention(4, 2), "needs overlap")],
+    ids=["block", "attention"],
+)
+def test_a_sequence_that_nothing_would_gather_is_an_error(module, message):
+    init = functools.partial(module.clone(enable_sequence_parallel=True).init, KEY)
+    with (
+        jax.set_mesh(make_mesh(model=4)),
+        sharding.global_shard_guard(MeshResource(tpsp_resource="model")),
+        pytest.raises(ValueError, match=message),
+    ):
+        jax.shard_map(init, in_specs=P(None, "model"), out_specs=P())(G[None])
 
 
 def split_kernel(kernel, spec):

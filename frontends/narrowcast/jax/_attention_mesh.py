@@ -17,7 +17,8 @@ from jax._src.mesh import thread_resources
 from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _mesh, _partition
-from narrowcast.jax._context_parallel import Context, bound_size, mesh_of
+from narrowcast.jax._context_parallel import Context, mesh_of
+from narrowcast.jax._mesh import bound_size, data_axes, tensor_axes
 from narrowcast_core.attention.call import alibi_slopes
 from narrowcast_core.attention.operands import Operands
 from narrowcast_core.host import Array
@@ -38,16 +39,6 @@ class Split(NamedTuple):
     """The Auto axes of several devices that are left to XLA."""
 
 
-def _tensor_axes() -> Names:
-    resource = _mesh.global_mesh_resource()
-    return _mesh.names_in(resource.tpsp_resource) + _mesh.names_in(resource.tp_resource)
-
-
-def _data_axes() -> Names:
-    resource = _mesh.global_mesh_resource()
-    return _mesh.names_in(resource.dp_resource) + _mesh.names_in(resource.fsdp_resource)
-
-
 def split_of(query: Array, context: Context | None) -> Split:
     mesh, typed = mesh_of(query), _partition.explicit_spec(query)
     resource = _mesh.global_mesh_resource()
@@ -64,8 +55,8 @@ def split_of(query: Array, context: Context | None) -> Split:
                 taken.add(name)
         return chosen
 
-    batch, heads = splitting(0, _data_axes()), splitting(2, _tensor_axes())
-    known = {*taken, *mesh.explicit_axes, *_data_axes(), *_tensor_axes()}
+    batch, heads = splitting(0, data_axes()), splitting(2, tensor_axes())
+    known = {*taken, *mesh.explicit_axes, *data_axes(), *tensor_axes()}
     known |= {resource.cp_resource, resource.pp_resource}
     unknown = tuple(name for name in free if name not in known and mesh.shape[name] > 1)
     return Split(frozenset(free) - set(unknown), batch, heads, sequence, unknown)
@@ -73,7 +64,7 @@ def split_of(query: Array, context: Context | None) -> Split:
 
 def slopes(heads: int) -> Array:
     """ALiBi's. Inside `shard_map`, the MeshResource's tensor axis splits the model's heads."""
-    names = tuple(name for name in dict.fromkeys(_tensor_axes()) if bound_size(name))
+    names = tuple(name for name in dict.fromkeys(tensor_axes()) if bound_size(name))
     every = alibi_slopes(np.arange(heads * math.prod(map(bound_size, names))))
     every = jnp.array(every, jnp.float32).reshape(1, -1, 1, 1)
     return _own_heads(every, names, 1) if names else every
@@ -82,18 +73,6 @@ def slopes(heads: int) -> Array:
 def _own_heads(x: Array, names: Names, axis: int) -> Array:
     count = x.shape[axis] // lax.axis_size(names)
     return lax.dynamic_slice_in_dim(x, lax.axis_index(names) * count, count, axis)
-
-
-def own_key(rng: Array, query: Array) -> Array:
-    """Inside `shard_map`, devices that hold different queries drop different weights."""
-    names = _partition.varying_axes(query)
-    for name in *_data_axes(), *_tensor_axes():
-        # Under `check_vma=False` nothing is said to vary, not even the device's index.
-        if bound_size(name) and not _partition.varying_axes(lax.axis_index(name)):
-            names |= {name}
-    for name in sorted(names - _partition.varying_axes(rng)):
-        rng = jax.random.fold_in(rng, lax.axis_index(name))
-    return rng
 
 
 def alike(tree: Any) -> Any:

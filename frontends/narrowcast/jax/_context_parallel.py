@@ -100,19 +100,11 @@ def mesh_of(x: Array) -> Any:
     return _partition.mesh_of((x,)) if mesh.empty else mesh
 
 
-def bound_size(name: str | None) -> int:
-    """The size of an axis that `shard_map` or `vmap` has bound; 0 for any other."""
-    try:
-        return int(lax.axis_size(name)) if name else 0
-    except NameError:
-        return 0
-
-
 def resolve(axis: Any, balanced: Any, strategy: Any, x: Array, decoding: bool) -> Context | None:
     """From the `context_parallel_*` options, for `x`, `[b, s, ...]`. None if rows are whole."""
     ring = check_options(axis, balanced, strategy)
     name, mesh = axis or _mesh.global_mesh_resource().cp_resource, mesh_of(x)
-    local = bound_size(name)
+    local = _mesh.bound_size(name)
     if not name or (mesh.empty and not local):
         if balanced:
             missing = "a mesh: call it under jax.set_mesh" if name else "a context_parallel_axis"

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from narrowcast.jax import _partition, _state
+from narrowcast.jax import _manual, _partition, _state
 from narrowcast.jax._folded import unwrapped
 from narrowcast.jax._host import JaxHost
 from narrowcast.jax._placement import LETTERS, Placement
@@ -133,6 +133,8 @@ def _layer_backward(site: Site, residuals: Arrays, g: Array) -> Arrays:
 
 
 _layer.defvjp(_layer_forward, _layer_backward, symbolic_zeros=True)
+_jitted = jax.jit(_layer, static_argnums=0)
+"""By itself, `shard_map` cannot run a function that has `symbolic_zeros`."""
 
 
 def run(site: Site, operands: Arrays, states: Any, seed: Array) -> Array:
@@ -141,7 +143,7 @@ def run(site: Site, operands: Arrays, states: Any, seed: Array) -> Array:
     varying = _partition.varying_axes(operands, seed)
     operands = jax.tree.map(lambda leaf: _partition.vary(leaf, varying), operands)
     held = tuple(_held(operands[i], features=int(i == X)) for i in HOLDABLE)
-    return _layer(
+    return (_jitted if _manual.is_eager() else _layer)(
         site._replace(form=site.form._replace(input_major=True, held=held)),
         tuple(each._handle if is_quantized(each) else each for each in operands),
         tuple(state for state in states if state is not None),

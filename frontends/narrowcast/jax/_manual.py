@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
 from narrowcast.jax import _partition
 from narrowcast.jax._collectives import largest
-from narrowcast.jax._mesh import Entry, global_mesh_resource
+from narrowcast.jax._mesh import Entry, bound_size, global_mesh_resource
 from narrowcast.jax._split_op import Names
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array, Arrays, Host
@@ -40,6 +41,24 @@ def sharing_axes() -> Names:
 def is_checked(names: Names) -> bool:
     """Whether `check_vma` is on, so that types say where arrays vary."""
     return bool(_partition.varying_axes(lax.axis_index(names[0])))
+
+
+def is_eager() -> bool:
+    """Whether this is inside a `shard_map` that no `jit` surrounds."""
+    names = jax.sharding.get_abstract_mesh().manual_axes
+    return bool(names) and not isinstance(lax.axis_index(names[0]), DynamicJaxprTracer)
+
+
+def own_key(rng: Array, x: Array, split: Names, alike: Names = ()) -> Array:
+    """A key for each device that holds another part of `x`, but one key along the axes `alike`.
+
+    Types say which those are. Where there are none, as under `check_vma=False`, `split` does.
+    """
+    unchecked = {name for name in split if bound_size(name) and not is_checked((name,))}
+    names = _partition.varying_axes(x) | unchecked
+    for name in sorted(names - _partition.varying_axes(rng) - set(alike)):
+        rng = jax.random.fold_in(rng, lax.axis_index(name))
+    return rng
 
 
 def spreads(

@@ -87,6 +87,24 @@ def is_active(name: str | None) -> bool:
     return name is not None and current_mesh().shape.get(name, 2) > 1
 
 
+def bound_size(name: str | None) -> int:
+    """The size of an axis that `shard_map` or `vmap` has bound; 0 for any other."""
+    try:
+        return int(jax.lax.axis_size(name)) if name else 0
+    except NameError:
+        return 0
+
+
+def data_axes() -> tuple[str, ...]:
+    resource = global_mesh_resource()
+    return names_in(resource.dp_resource) + names_in(resource.fsdp_resource)
+
+
+def tensor_axes() -> tuple[str, ...]:
+    resource = global_mesh_resource()
+    return names_in(resource.tpsp_resource) + names_in(resource.tp_resource)
+
+
 def check_axes(what: str, entry: Any, mesh: Any) -> None:
     for name in names_in(entry):
         if name not in mesh.axis_names:

@@ -56,7 +56,15 @@ GATHER = CollectiveOpSet(CollectiveOp.ALL_GATHER)
 SCATTER = CollectiveOpSet(CollectiveOp.REDUCE_SCATTER)
 
 
-def split_for(given: object) -> Split | None:
+def _maps_itself(x: Array, kernel: Any, transposed: bool) -> bool:
+    """Whether `on_shards` can take these. If not, the partitioner makes the same collectives."""
+    decoding = x.ndim > 1 and x.shape[int(x.ndim > 2 and not transposed)] == 1
+    branches = is_quantized(kernel) and kernel.ndim > 2  # They lie one after another.
+    # JAX cannot pass residuals out of a `shard_map` inside another.
+    return not (decoding or branches or current_mesh().manual_axes)
+
+
+def split_for(given: object, x: Array, kernel: Any, transposed: bool) -> Split | None:
     """None if there is nothing to overlap, as without a mesh."""
     if not isinstance(given, CollectiveOpSet):
         raise TypeError(f"collective_op_set must come from CollectiveOpSet.create; got {given!r}")
@@ -68,10 +76,10 @@ def split_for(given: object) -> Split | None:
             f"{given.forward} runs along the mesh axis of sequence parallelism; name it, as in "
             "autocast(mesh_resource=MeshResource(tpsp_resource='model'))"
         )
+    if not is_active(name) or not (name in mesh.manual_axes or _maps_itself(x, kernel, transposed)):
+        return None
     mode = COLUMN if given.forward is CollectiveOp.ALL_GATHER else ROW
-    return (
-        Split(Group(name, mesh.shape[name]), mode, True, given.chunks) if is_active(name) else None
-    )
+    return Split(Group(name, mesh.shape[name]), mode, True, given.chunks)
 
 
 def pair(given: Any) -> tuple[CollectiveOpSet, ...]:
@@ -137,8 +145,7 @@ def on_shards(
         return each._leaf_specs(spec, mesh) if is_quantized(each) else spec
 
     in_specs = tuple(map(spec_of, operands, specs)), *[PartitionSpec()] * len(rest)
-    options: Any = {"axis_names": set(mesh.axis_names) - set(mesh.manual_axes), "mesh": mesh}
-    mapped = jax.shard_map(layer, in_specs=in_specs, out_specs=spec_of(None, out), **options)
+    mapped = jax.shard_map(layer, mesh=mesh, in_specs=in_specs, out_specs=spec_of(None, out))
     return mapped(operands, *rest)
 
 

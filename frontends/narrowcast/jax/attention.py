@@ -25,6 +25,8 @@ from narrowcast.jax._context_parallel import (
     inverse_reorder_causal_load_balancing,
     reorder_causal_load_balancing,
 )
+from narrowcast.jax._manual import own_key
+from narrowcast.jax._mesh import data_axes, tensor_axes
 from narrowcast.jax._sequences import SequenceDescriptor
 from narrowcast_backends.attention import last_choice
 from narrowcast_core.attention import call as checks
@@ -174,7 +176,7 @@ def dot_product_attention(
     asked = call._replace(masked=True, sinks=False) if place else call
     kernel = _attention_kernels.choose(asked, q, lambda: _cudnn_obstacle(call, x, place, split))
     mapped = split.sequence or (kernel == "cudnn" and split.manual and not split.unknown)
-    rng = _attention_mesh.own_key(dropout_rng, q) if dropout else None
+    rng = own_key(dropout_rng, q, data_axes() + tensor_axes()) if dropout else None
     out, largest = _attend(
         kernel,
         call,

@@ -68,10 +68,8 @@ def dense(
     check_bias(bias, features)
     kernel = constrained("the kernel", kernel, kernel_axes)
     names = input_axes, kernel_axes, None, output_axes, not transpose_batch_sequence
-    axes, split = (
-        Contraction(x_kept, x_summed, w_summed, w_kept, *names),
-        split_for(collective_op_set),
-    )
+    axes = Contraction(x_kept, x_summed, w_summed, w_kept, *names)
+    split = split_for(collective_op_set, x, kernel, transpose_batch_sequence)
     if split or quantizer_set._setting or is_quantized(x) or is_quantized(kernel):
         operands = x, kernel, bias, None, None, None, None
         return chain(Form(split=split), operands, axes, (quantizer_set,), sr_rng)

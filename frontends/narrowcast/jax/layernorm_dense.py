@@ -50,7 +50,7 @@ def layernorm_dense(
     bias, gamma, beta = as_floats(bias=bias, gamma=gamma, beta=beta)
     check_kernel(x, kernel, bias)
     x = constrained("the input", x, layernorm_input_axes)
-    split = split_for(collective_op_set)
+    split = split_for(collective_op_set, x, kernel, transpose_batch_sequence)
     if quantizer_set._setting and not return_layernorm_output and not (split and split.mode == ROW):
         form = Form(
             check_norm(x, gamma, beta, norm_type, zero_centered_gamma, epsilon), split=split

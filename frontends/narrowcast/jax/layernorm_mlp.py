@@ -97,7 +97,7 @@ def layernorm_mlp(
     names = dot_1_input_axes, kernel_1_axes, dot_2_input_axes, norm_input_axes
     axes = Contraction.of_last_axis(x, w, *names, not transpose_batch_sequence)
     first, second = pair(collective_op_sets)
-    split = split_for(first)
+    split = split_for(first, x, w, transpose_batch_sequence)
     fused = bool(sets[0]._setting or split) and sets[0]._setting == sets[1]._setting
     fused = fused and first.chunks == second.chunks
     if fused and not return_layernorm_output:

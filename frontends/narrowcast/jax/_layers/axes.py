@@ -5,7 +5,7 @@ from typing import Any
 from narrowcast.jax import _logical
 from narrowcast.jax._constraints import entries_for
 from narrowcast.jax._logical import BATCH_AXES, HIDDEN_AXES, SEQLEN_CP_AXES, SEQLEN_TP_AXES
-from narrowcast.jax._mesh import current_mesh, devices_along
+from narrowcast.jax._mesh import bound_size, current_mesh, devices_along, global_mesh_resource
 from narrowcast.jax._overlap import GATHER, SCATTER, CollectiveOpSet, noop_collective_op_set
 from narrowcast_core.layers.transformer import Heads
 
@@ -49,6 +49,12 @@ def check_heads(heads: Heads) -> None:
                 f"{heads.groups} groups; make num_attention_heads and num_gqa_groups multiples of "
                 f"{devices}, or change the mesh"
             )
+
+
+def splits_sequence_by_hand(layer: Any) -> bool:
+    """Whether the caller's `shard_map` has split the tokens that this layer has to gather."""
+    name = global_mesh_resource().tpsp_resource
+    return layer.enable_sequence_parallel and bound_size(name) > 1
 
 
 def collective_op_sets(layer: Any) -> tuple[CollectiveOpSet, CollectiveOpSet]:

@@ -201,9 +201,8 @@ class LayerNormMLP(Normed, _IntermediateDim):
         y, normed = with_norm(result, returned)
         y = self._activate(checkpoint_name(y, self.ffn1_ckpt_name))
         if key is not None:
-            y = dropout(
-                y, key, self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
-            )
+            rate, dims = self.intermediate_dropout_rate, self.intermediate_hidden_dropout_dims
+            y = dropout(y, key, rate, dims, self.transpose_batch_sequence, inner=True)
         y = dense(
             y,
             kernels[1],

@@ -225,6 +225,11 @@ class MultiHeadAttention(Layer):
                 "transform such as jit turns one array, passed twice, into two. For cross "
                 "attention, initialise it with inputs_kv; in NNX, with in_kv_features"
             )
+        if axes.splits_sequence_by_hand(self) and not self.overlap_collectives:
+            raise ValueError(
+                "inside shard_map, enable_sequence_parallel=True needs overlap_collectives=True, "
+                "which gathers the sequence; without it each device would see only its own tokens"
+            )
         axes.check_heads(self._heads())
         return self._bind(self._parts(x.shape[-1], None if memory is None else memory.shape[-1]))
 

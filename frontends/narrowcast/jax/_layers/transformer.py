@@ -222,7 +222,8 @@ class TransformerLayer(Layer):
     ) -> Function | None:
         if not rate or self._is_deterministic(deterministic):
             return None
-        return lambda y: dropout(y, self._dropout_key(deterministic), rate, shared)
+        layout = self.transpose_batch_sequence, self.context_parallel_axis
+        return lambda y: dropout(y, self._dropout_key(deterministic), rate, shared, *layout)
 
     def __call__(
         self,
@@ -253,6 +254,12 @@ class TransformerLayer(Layer):
             raise ValueError(
                 "an ENCODER takes no `encoded` or encoder_decoder_mask; set "
                 "layer_type=TransformerLayerType.DECODER, or pass attention_mask by keyword"
+            )
+        if axes.splits_sequence_by_hand(self):
+            raise ValueError(
+                "a TransformerLayer holds all its heads, so shard_map cannot split it along "
+                "tpsp_resource. Leave that axis out of axis_names, or build the block from "
+                "MultiHeadAttention and LayerNormMLP, with one device's sizes"
             )
         x = constrained("the input", x, self._stream_axes())
         own = self._bind(self._parts(None if encoded is None else encoded.shape[-1]))
