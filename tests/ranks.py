@@ -2,6 +2,8 @@
 
 import atexit
 import datetime
+import faulthandler
+import gc
 import importlib.util
 import math
 import multiprocessing
@@ -27,6 +29,9 @@ _processes.set_forkserver_preload(
     [
         "narrowcast.torch",
         "pytest",
+        "torch._dynamo.backends.common",
+        "torch._inductor.debug",
+        "torch._inductor.pattern_matcher",
         "torch.distributed.checkpoint.state_dict",
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
@@ -36,6 +41,8 @@ atexit.register(multiprocessing.forkserver._forkserver._stop)  # So that `time` 
 
 
 def _rank(rank, world, folder, gpu, timeout, path, name, args, pipe):
+    gc.freeze()  # Or a collection would copy every page that the rank shares with the server.
+    faulthandler.enable()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TORCH_FR_BUFFER_SIZE="9999")
     if not gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
