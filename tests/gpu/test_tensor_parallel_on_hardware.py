@@ -3,6 +3,7 @@
 import pytest
 
 from narrowcast_backends import dispatch
+from support import STEADY
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.skipif(
@@ -44,3 +45,19 @@ def test_a_group_of_one_matches_no_group_and_never_waits_for_the_gpu():
     from ranks import run
 
     run(1, a_group_of_one, gpu=True, timeout=900)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        ("converted_layers", [[None, *STEADY]]),
+        ("transformer_layers", []),
+        ("two_axes", ["delayed"]),
+        ("two_axes", ["block"]),
+    ],
+)
+def test_dtensors_on_a_mesh_of_one_match_plain_tensors(function, arguments):
+    from ranks import run
+    from torch_frontend import test_dtensor
+
+    run(1, getattr(test_dtensor, function), *arguments, gpu=True, timeout=900)
