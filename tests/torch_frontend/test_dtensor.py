@@ -1,6 +1,7 @@
 """`parallelize_module`, against the same model on one device."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ import ranks
 from narrowcast.torch.distributed import parallel as ours
 from narrowcast.torch.optimizers import FusedAdam
 from support import STEADY
-from torch_parallel_support import assert_near, context
+from torch_parallel_support import assert_near, context, shard
 from torch_support import DEVICE, randn
 
 TOKENS = Shard(1)
@@ -127,6 +128,31 @@ def transformer_layers():
 
 def test_transformer_layers():
     ranks.run(3, transformer_layers)
+
+
+def dropping_and_overlapping():
+    """The ranks are seeded alike. With one input for both, what they leave alone shows masks."""
+    mesh, x, masks = line(), randn(4, 4, 16), []
+    for layout, axis in itertools.product(("sbhd", "bshd"), (0, 1)):
+        options = {"attn_input_format": layout, "attention_dropout": 0}
+        style = ours.TensorParallel(sequence_dim=axis)
+        layer = te.TransformerLayer(16, 16, 2, hidden_dropout=0.5, **options)
+        masks.append(parallelize_module(layer, mesh, style)(x) == x)
+
+        options |= {"hidden_dropout": 0, "drop_path_rate": 0.5, "ub_tp_comm_overlap": True}
+        whole = te.TransformerLayer(16, 16, 2, **options)
+        split = parallelize_module(copy.deepcopy(whole), mesh, style)
+        with torch.random.fork_rng([]):
+            want = shard(whole(x), axis)
+        with ranks.Wire() as wire:
+            assert_near(split(shard(x, axis)), want, (layout, axis))
+        assert [sent.kind for sent in wire] == (["all_gather"] * 4 + ["all_reduce"] * 4) * 2
+    return masks
+
+
+def test_ranks_drop_other_elements_and_the_same_sequences_along_either_axis():
+    for first, second in zip(*ranks.run(2, dropping_and_overlapping), strict=True):
+        assert not torch.equal(first, second)
 
 
 def compiled():

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from narrowcast.torch import _context
+from narrowcast.torch import _context, _overlap
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.collectives import Group
@@ -132,22 +132,23 @@ def normalize(run: Callable[..., Tensor], x: Any, norm: Any) -> Tensor:
 
 def dense(
     run: Callable[..., Tensor],
+    owner: Any,
     x: Any,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor] | None,
     norm: Any,
-    wanted: Placement | None,
 ) -> Tensor:
     """`run(x, weights, biases, norm, split=)` is the layer on local tensors.
 
-    `wanted` is the placement that the output of a row product is going to be given.
+    `owner` knows the placement that the output of a row product is going to be given.
     """
+    wanted, chunks = owner._output_placement, _overlap.chunks_of(owner)
     placement, tokens, last = _placement(weights[0], x), _tokens(x), Shard(x.dim() - 1)
     group, width = group_of(x), sum(w.shape[0] for w in weights)
     if placement == Shard(0):
         count = sequences(x, tokens)
         local = _local(x, tokens) if count else _local(x, Replicate(), True)
-        split = Split(group, COLUMN, count > 0, outside=not count)
+        split = Split(group, COLUMN, count > 0, chunks, outside=not count)
         y = run(
             local,
             _each(weights, placement),
@@ -162,7 +163,7 @@ def dense(
             raise ValueError("a norm needs whole rows, so its layer cannot be split by rows")
         count = sequences(x, wanted)
         local, shape = swapped(_local(x, last), count or 1, group.size), [*x.shape[:-1], width]
-        split = Split(group, ROW, count > 0, outside=not count)
+        split = Split(group, ROW, count > 0, chunks, outside=not count)
         y = run(
             local, _each(weights, placement), _each(biases, Replicate(), count > 0), split=split
         )
@@ -190,6 +191,7 @@ def _paired(part: Tensor, like: DTensor) -> Tensor:
 
 def mlp(
     run: Callable[..., Tensor],
+    owner: Any,
     x: Any,
     first: tuple[Sequence[Tensor], Sequence[Tensor] | None],
     second: tuple[Any, Tensor | None],
@@ -200,7 +202,8 @@ def mlp(
     placements, tokens = (_placement(weights[0], x), _placement(weight2, x)), _tokens(x)
     if placements == (Shard(0), Shard(1)):
         tokens = tokens if sequences(x, tokens) else Replicate()
-        split, partial = Split(group_of(x), COLUMN, tokens.is_shard()), False
+        chunks = _overlap.chunks_of(owner)
+        split, partial = Split(group_of(x), COLUMN, tokens.is_shard(), chunks), False
     elif placements == (Replicate(), Replicate()):
         split, partial = None, tokens.is_shard()
     else:

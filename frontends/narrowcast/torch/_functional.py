@@ -101,7 +101,7 @@ def dense(
     """`norm(x) @ w.T + bias`, where the parts of the weight, and of the bias, stack by rows."""
     if isinstance(x, DTensor) or isinstance(weights[0], DTensor):
         local = functools.partial(dense, owner, keep_input=keep_input, first=first)
-        return _dtensor.dense(local, x, weights, biases, norm, owner._output_placement)
+        return _dtensor.dense(local, owner, x, weights, biases, norm)
     weights = _stand_ins.stacked(weights) if len(weights) > 1 else weights
     if len(weights) > 1 and any(isinstance(w, QuantizedTensor) for w in weights):
         # Each part has scales of its own.
@@ -135,7 +135,7 @@ def mlp(
     if isinstance(x, DTensor) or isinstance(weight2, DTensor):
         options: Any = {"activation_params": activation_params, "first": first}
         local = functools.partial(mlp, owner, activation=activation, residual=residual, **options)
-        return _dtensor.mlp(local, x, (weights1, biases1), (weight2, bias2), norm)
+        return _dtensor.mlp(local, owner, x, (weights1, biases1), (weight2, bias2), norm)
     x = plain(x) if residual else x
     weights1 = _stand_ins.stacked(weights1) if len(weights1) > 1 else weights1
     operands = _operands(x, weights1, biases1, weight2, bias2, norm)

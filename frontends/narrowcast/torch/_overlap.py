@@ -33,7 +33,10 @@ class _Settings:
 _settings = _Settings()
 
 
-def chunks_of(names: tuple[str | None, ...]) -> int:
+def chunks_of(layer: Any) -> int:
+    """1 unless it was built to overlap."""
+    if (names := getattr(layer, "_overlaps", None)) is None:
+        return 1
     for name in names:
         if _settings.chunks is not None and name in _settings.chunks:
             return _settings.chunks[name]

@@ -101,7 +101,11 @@ class _Fork:
             self._tracker._inside = self._outer
 
 
-@torch.library.custom_op("narrowcast::seeded_dropout", mutates_args=())
+@torch.library.custom_op(
+    "narrowcast::seeded_dropout",
+    mutates_args=(),
+    tags=(torch.Tag.cudagraph_unsafe,),  # The host reads the seed.
+)
 def _seeded_dropout(x: Tensor, rate: float, seed: Tensor) -> tuple[Tensor, Tensor]:
     with _seeds.seeded(x.device, seed):
         return torch.native_dropout(x.contiguous(), rate, True)

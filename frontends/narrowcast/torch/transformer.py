@@ -51,6 +51,9 @@ class TransformerLayer(Composite):
     The rest are as for `MultiheadAttention` and `LayerNormMLP`.
     """
 
+    _sequence_dim = 0
+    """The axis that sequence parallelism splits."""
+
     def __init__(
         self,
         hidden_size: int,
@@ -189,17 +192,17 @@ class TransformerLayer(Composite):
     def _drop_path(self, y: Tensor, cu_seqlens: Tensor | None) -> Tensor:
         """Each sequence is kept or dropped whole."""
         layout = self.self_attention.qkv_format
+        axis = int(layout == "sbhd")
 
         def draw(count: int) -> Tensor:
-            ones = torch.ones(count, 1, dtype=y.dtype, device=y.device)
+            ones = y.new_ones(count, *[1] * (y.dim() - 1 - axis))
             return torch.nn.functional.dropout(ones, self.drop_path_rate)
 
-        member, rows = self._membership if self.sequence_parallel else None, y.shape[0]
+        split = self.sequence_parallel and self._sequence_dim % y.dim() == axis
+        member, rows = self._membership if split else None, y.shape[axis]
         start, total = (0, rows) if member is None else (member.rank * rows, member.size * rows)
-        if layout == "sbhd":
-            return y * draw(y.shape[1])
-        if layout == "bshd" or cu_seqlens is None:
-            return y * draw(total)[start : start + rows, None]
+        if layout != "thd" or cu_seqlens is None:
+            return y * draw(total)[start : start + rows]
         tokens = torch.arange(start, start + rows, device=y.device)
         ends = cu_seqlens[1:].to(y.device)
         if (cp := self.self_attention.core_attention._cp) is not None:

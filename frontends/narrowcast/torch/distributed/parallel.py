@@ -238,6 +238,5 @@ class TensorParallel(parallel.ParallelStyle):
                 self._apply(child, mesh)
         self._norm(getattr(layer, "layernorm", None), mesh, self._tokens)
         layer.sequence_parallel = self.sequence_dim is not None
-        layer.get_rng_state_tracker = self.get_rng_state_tracker
-        if self.sequence_dim == 0:  # For the sequences that `drop_path_rate` drops.
-            layer._membership = Membership(mesh.get_group())
+        if self.sequence_dim is not None:  # So that each rank drops other elements.
+            layer._membership, layer._sequence_dim = Membership(mesh.get_group()), self.sequence_dim

@@ -158,7 +158,7 @@ class SplitLayer(Member, Marked):
     def _split(self) -> Split | None:
         if self._mode is None or (member := self._member()) is None:
             return None
-        chunks = 1 if self._overlaps is None else _overlap.chunks_of(self._overlaps)
+        chunks = _overlap.chunks_of(self)
         return Split(Group(member.name, member.size), self._mode, self.sequence_parallel, chunks)
 
     def _weight_stream(self, name: str, device: torch.device) -> AbstractContextManager[Any]:
