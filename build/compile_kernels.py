@@ -180,15 +180,15 @@ def _optimizer_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Spe
 
 
 def _routing_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
-    if not everything and arch not in ("sm90", "gfx942"):
-        return
     logits, room = Spec((SIZE, 256), "float32"), Spec((SIZE,), "uint8")
     slots, probs = Spec((SIZE, 8), "int32"), Spec((SIZE, 8), "float32")
     router = routing.router(8, "sqrtsoftplus", False, 8, 4, 2.5)
-    yield "router", TopK(router), (logits, Spec((256,), "float32"))
-    yield "sort", SortByExpert(256, True), (slots,)
-    yield "unpermute", routing.COLLECT, (MATRIX, slots, probs, None)
-    yield "unpermute backward", routing.SPREAD, (MATRIX, slots, room, None, probs, MATRIX)
+    if everything or arch == "sm90":
+        yield "sort", SortByExpert(256, True), (slots,)
+        yield "unpermute backward", routing.SPREAD, (MATRIX, slots, room, None, probs, MATRIX)
+    if everything or arch == "gfx942":
+        yield "router", TopK(router), (logits, Spec((256,), "float32"))
+        yield "unpermute", routing.COLLECT, (MATRIX, slots, probs, None)
     if everything:
         dense, sizes = logits._replace(dtype="int32"), Spec((256,), "int64")
         yield "router backward", TopKGradient(router), (probs, logits, slots)

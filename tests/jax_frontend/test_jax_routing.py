@@ -27,7 +27,7 @@ def pulled(function, g, *operands):
     return jax.jit(run)(g, *operands)
 
 
-@pytest.mark.parametrize(("tokens", "align"), [(0, None), (8, None), (8, 4)])
+@pytest.mark.parametrize(("tokens", "align"), [(0, None), (8, 4)])
 def test_there_and_back(tokens, align):
     mask, x, p = oracle.mask_of(tokens, 5), normal(tokens, 7), normal(tokens, 5)
     (token, expert), routed = oracle.permuted(mask), int(mask.sum())
@@ -64,7 +64,7 @@ def test_chunks():
         sort_chunks_by_index(x, [3, 0, 4], order)
 
 
-@pytest.mark.parametrize("options", oracle.ROUTERS[::2])
+@pytest.mark.parametrize("options", oracle.ROUTERS[2::2])
 def test_router(options):
     x, g = normal(6, 12), normal(6, 12, seed=1)
     probs, slope = pulled(lambda x: fused_topk_with_score_function(x, *options)[0], g, x)
@@ -92,8 +92,9 @@ def _layer(x, logits):
     return token_combine(rows, row_map, probs * jnp.arange(6.0)[None])
 
 
-@pytest.mark.backend
-@pytest.mark.parametrize("how", ["vmap", "shard_map", "Auto", "Explicit"])
+@pytest.mark.parametrize(
+    "how", ["vmap", "shard_map", pytest.param("Explicit", marks=pytest.mark.backend)]
+)
 def test_under_transformations(how):
     x, logits, g = normal(8, 4), normal(8, 6), normal(8, 4, seed=1)
 

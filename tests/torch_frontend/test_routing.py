@@ -7,6 +7,7 @@ import torch
 import narrowcast as nc
 import narrowcast.torch as te
 import routing_oracle as oracle
+from narrowcast.cli.bench import permutation as bench
 from narrowcast.torch import _routing, permutation, router
 from narrowcast_core.layers import routing
 from support import normal
@@ -187,6 +188,15 @@ def test_aux_loss_and_odd_logits(function):
     assert probs[:2][mask[:2]].isnan().all()
     assert probs[2].tolist() == [0, 0.5, 0.5, 0]
     assert odd.grad.isfinite().all(1).tolist() == [False, False, True]
+
+
+def test_the_benchmarks_variants_agree():
+    there, back = bench.workloads((8, 4, 5, 2), "float32", print)
+    for each in there, back:
+        *results, copy = (build().step() for build in each.variants.values())
+        assert 2 * copy.nbytes == each.moved == (8 + 16) * 4 * 4
+        for result in results[1:]:
+            torch.testing.assert_close(result[0] if each is there else result, results[0])
 
 
 def test_one_graph_serves_every_batch():

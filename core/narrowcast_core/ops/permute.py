@@ -27,12 +27,9 @@ def _check_floats(name: str, spec: Spec | None, shape: tuple[int, ...]) -> None:
 
 def _take(host: Host, x: Array, index: Array) -> Array:
     """`x[index]` of a matrix, for a vector of indices; zeros where there is no such row."""
-    xp, ((rows, cols), dtype) = host.xp, host.spec(x)
-    if dtype.startswith("float8"):  # It has few kernels.
-        return host.bitcast(_take(host, host.bitcast(x, "uint8"), index), dtype)
+    rows, cols = x.shape
     inside = (index >= 0) & (index < rows)
-    found = host.rows(x if rows else host.pad(x, 1, cols), xp.where(inside, index, 0))
-    return xp.where(inside[:, None], found, xp.zeros_like(found[:1]))
+    return host.rows(host.pad(x, rows + 1, cols), host.xp.where(inside, index, rows))
 
 
 def _column(x: Array) -> Array:

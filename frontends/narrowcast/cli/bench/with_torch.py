@@ -10,7 +10,7 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast._extras import installed
-from narrowcast.cli.bench import decode, llama, optimizer, workload
+from narrowcast.cli.bench import decode, llama, optimizer, permutation, workload
 from narrowcast.cli.bench.workload import Sizes, Variant, Workload
 from narrowcast.recipe import Product, Recipe
 from narrowcast.torch._delayed import fresh_state
@@ -154,5 +154,7 @@ def workloads(
         yield decode.workload(sizes.decode, dtype, recipes, _wait)
     if "optimizer" in kinds:
         yield from optimizer.workloads(block, recipes, _wait)
+    if "permutation" in kinds:
+        yield from permutation.workloads(workload.PERMUTATIONS[sizes], dtype, _wait)
     if "quantize" in kinds and torch.cuda.is_available():
         yield _quantize(workload.QUANTIZE_SHAPE)
