@@ -2,9 +2,12 @@
 
 Notes go through the group's key-value store, which needs no device and cannot be taken for another
 collective. A round trip takes a fraction of a millisecond, so it is not for every step.
+Ranks count the notes that are like their own, and read the others' only if some are not: one server
+answers them all.
 """
 
 import collections
+import hashlib
 import json
 import time
 import weakref
@@ -43,11 +46,16 @@ def exchange(
     if is_pretend(group):
         return [json.loads(json.dumps(note, default=str))] * group.size()
     rounds, store = _rounds.setdefault(group, collections.Counter()), group.get_group_store()
-    keys = [f"narrowcast/{topic}/{rounds[topic]}/{rank}" for rank in range(group.size())]
+    folder, size = f"narrowcast/{topic}/{rounds[topic]}", group.size()
     rounds[topic] += 1
-    store.set(keys[group.rank()], json.dumps(note, default=str))
+    keys, text = [f"{folder}/{rank}" for rank in range(size)], json.dumps(note, default=str)
+    alike = f"{folder}/{hashlib.sha256(text.encode()).hexdigest()}"
+    store.set(keys[group.rank()], text)
+    store.add(alike, 1)
+    if store.add(f"{folder}/count", 1) == size:
+        store.set(f"{folder}/done", "1")
     start = time.monotonic()
-    while not store.check(keys):
+    while not store.check([f"{folder}/done"]):
         waited = time.monotonic() - start
         if waited > 1:
             late = [rank for rank, key in enumerate(keys) if not store.check([key])]
@@ -60,6 +68,8 @@ def exchange(
                     "recipe and with the same shapes"
                 )
         time.sleep(min(max(waited / 8, 1e-4), 1))
+    if store.add(alike, 0) == size:
+        return [json.loads(text)] * size
     return [json.loads(value) for value in store.multi_get(keys)]
 
 
@@ -81,4 +91,6 @@ def compare(group: dist.ProcessGroup, what: str, notes: Sequence[Mapping[str, An
 
 def agree(group: dist.ProcessGroup, what: str, facts: Mapping[str, Any]) -> None:
     """Raises the same error on every rank, unless all give the same facts."""
-    compare(group, what, exchange(group, what, dict(facts)))
+    notes = exchange(group, what, dict(facts))
+    if notes.count(notes[0]) < len(notes):
+        compare(group, what, notes)
