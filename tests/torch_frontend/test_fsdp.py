@@ -1,5 +1,6 @@
 """`fully_shard`, against the same model with no sharding."""
 
+import copy
 import importlib.util
 
 import pytest
@@ -12,6 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import narrowcast.torch as te
 import ranks
+from narrowcast.recipe import DelayedScaling
 from narrowcast.torch.distributed import enable_quantized_all_gather
 from narrowcast.torch.tensor.utils import quantize_master_weights
 from narrowcast_core.checks import UnsupportedError
@@ -206,6 +208,33 @@ def zero_rows():
             assert_alike(got[:2], want[:2])
 
 
+class Experts(torch.nn.ModuleList):
+    def forward(self, x):
+        return self[1 + dist.get_rank()](self[0](x))
+
+
+def other_experts():
+    """Ranks read other weights in backward, and fit other delayed scales."""
+    alone = DelayedScaling(reduce_amax=False)
+    for name, kind, recipe in ("mxfp8", "stored", "mxfp8"), ("delayed", "opted", alone):
+        with te.quantized_model_init(kind == "stored", RECIPES[name]):
+            model = Experts(te.Linear(WIDTH, WIDTH) for _ in range(3)).requires_grad_(False)
+        sharded = enable_quantized_all_gather(fully_shard(copy.deepcopy(model)), RECIPES[name])
+        assert_alike(*(train(m, recipe, sgd(m), range(2)) for m in (sharded, model)), name)
+
+
+def loaded_between_calls():
+    layers = torch.nn.ModuleList(te.Linear(WIDTH, WIDTH) for _ in range(2))
+    alone, x = te.Linear(WIDTH, WIDTH), randn(4, WIDTH)
+    for layer in layers:
+        fully_shard(layer)
+    enable_quantized_all_gather(layers, RECIPES["current"])
+    with torch.no_grad(), under("current"):
+        layers[0](x)
+        alone.weight.copy_(whole(layers[1].weight.mul_(9)))
+        assert_alike(layers[1](x), alone(x))
+
+
 def sharded_masters():
     rank, values = dist.get_rank(), randn(40, 24)
     quantizer = te.NVFP4Quantizer(with_amax_reduction=True, amax_reduction_group=dist.group.WORLD)
@@ -246,7 +275,8 @@ def refusals():
 
 def test_on_two_ranks():
     training = "every_recipe", "optimizers", "policies", "from_meta", "checkpointed", "zero_rows"
-    ranks.run(2, in_turn, *training, "other_contexts", "sharded_masters", "refusals")
+    others = "other_contexts", "other_experts", "loaded_between_calls"
+    ranks.run(2, in_turn, *training, *others, "sharded_masters", "refusals")
 
 
 def compiled_llama():

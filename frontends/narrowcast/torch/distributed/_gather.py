@@ -2,7 +2,8 @@
 
 FSDP's gather carries one copy: the first for forward, and any second for backward. What else is
 read, as by a checkpoint's replay or by a backward that FSDP does not gather for, is gathered then.
-That also starts the gather of whatever was read next the last time.
+It comes for all the weights that FSDP gathers together, since ranks may read different ones, or in
+another order. That also starts the gather of whatever was read next the last time.
 """
 
 import abc
@@ -58,11 +59,11 @@ def uneven(layout: Layout, rows: int, ways: int) -> str | None:
     return None
 
 
-def groups_in(model: torch.nn.Module) -> Iterator[list[Any]]:
-    """FSDP's records of the parameters that it gathers together."""
+def groups_in(model: torch.nn.Module) -> Iterator[Any]:
+    """FSDP's records of what it gathers together. Each has its `fsdp_params`."""
     for state in dict.fromkeys(filter(None, map(_get_module_fsdp_state, model.modules()))):
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-        yield from (group.fsdp_params for group in groups if group)
+        yield from filter(None, groups)
 
 
 def in_backward() -> bool:
@@ -73,6 +74,8 @@ class Hooked(FSDPParam):
     """FSDP looks for its hooks on the local tensor, which would lose them whenever it is moved."""
 
     _hooks: "_Hooks"
+    _together: Any
+    """One of `groups_in`."""
 
     @property
     def _sharded_local_tensor(self) -> Any:
@@ -216,25 +219,44 @@ class Matrix(abc.ABC):
             )
         return _Ready(rows), self._copy(0) + self._copy(1)
 
+    @functools.cached_property
+    def _peers(self) -> list["Matrix"]:
+        """Those that FSDP gathers with it, and itself."""
+        params = self.params[0]._together.fsdp_params
+        return list(dict.fromkeys(p._hooks.matrix for p in params if isinstance(p, Hooked)))
+
+    def _lacks(self, copy: int) -> bool:
+        arrays = self._copy(copy)
+        return bool(arrays) and not (copy in self._present and arrays[0].untyped_storage().nbytes())
+
     def _start(self, copy: int) -> None:
         if copy not in self._started:
             packed = (self._pack(i, copy, each[copy].size) for i, each in enumerate(self._parcels))
             gather = HOST.collectives.all_gather
             self._started[copy] = [(gather(x, self.group), common) for x, common in packed]
 
+    def _start_next(self, copy: int) -> None:
+        """As the first of its peers, which have just had to gather that copy in a backward pass."""
+        task, (before, last) = torch._C._current_graph_task_id(), Matrix._last_read
+        if before == task and last():
+            last()._next = weakref.ref(self), copy
+        Matrix._last_read = task, weakref.ref(self)
+        if self._next and (following := self._next[0]()):
+            for peer in following._peers:
+                if peer.layout.second:
+                    peer._start(self._next[1])
+        self._next = None
+
     @torch.no_grad()
     def _fetch(self, copy: int) -> None:
-        self._start(copy)
-        task, (before, last) = torch._C._current_graph_task_id(), Matrix._last_read
-        if task != -1:
-            if before == task and last():
-                last()._next = weakref.ref(self), copy
-            Matrix._last_read = task, weakref.ref(self)
-            if self._next and self._next[0]():
-                self._next[0]()._start(self._next[1])
-            self._next = None
-        for part, (started, common) in enumerate(self._started.pop(copy)):
-            self._unpack(part, copy, HOST.collectives.wait(started), common)
+        lacking = [peer for peer in self._peers if peer._lacks(copy)]
+        for peer in lacking:
+            peer._start(copy)
+        if in_backward():
+            self._peers[0]._start_next(copy)
+        for peer in lacking:
+            for part, (started, common) in enumerate(peer._started.pop(copy)):
+                peer._unpack(part, copy, HOST.collectives.wait(started), common)
 
     def supply(self, array: Tensor, product: bool) -> None:
         memory = _gathered.memory(array)
@@ -245,7 +267,7 @@ class Matrix(abc.ABC):
             if self.layout.second and _checkpoints.packs_saved():
                 wanted.append(1)  # Such a hook would read it where no op of ours does.
         for each in wanted:
-            if each not in self._present or not self._copy(each)[0].untyped_storage().nbytes():
+            if self._lacks(each):
                 self._fetch(each)
 
 

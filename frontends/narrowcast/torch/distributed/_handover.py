@@ -14,6 +14,7 @@ from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
 from torch.distributed.tensor import DTensor, Replicate
 
 from narrowcast.torch._agreement import agree
+from narrowcast.torch._callers import running
 from narrowcast.torch._collectives import process_group
 from narrowcast.torch.distributed._gather import Hooked, Stored, obstacle
 from narrowcast.torch.distributed._places import place_of
@@ -21,6 +22,8 @@ from narrowcast.torch.tensor._storage import as_bytes, own_memory
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.place import Place
+
+_GROUP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
 
 
 def _agree(what: str, weight: QuantizedTensor, place: Place) -> None:
@@ -70,6 +73,7 @@ def to_fsdp(weight: QuantizedTensor, param: FSDPParam, padded: torch.Size) -> Te
         shard._initial = initial
     hooked: Any = param
     hooked.__class__, hooked._handed = _StoredParam, shard
+    hooked._together = (running(_GROUP, "__init__") or {})["self"]
     Stored([hooked])
     return torch.empty(padded, dtype=weight.dtype, device="meta")
 

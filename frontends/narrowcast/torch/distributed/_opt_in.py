@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 from torch.nn import Module
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -60,19 +61,24 @@ class _Cohort:
     """The matrices whose maxima travel together, once in each forward pass.
 
     No version counter shows every write to a weight. So the maxima serve each matrix only once,
-    and none after an optimizer's step.
+    and none after an optimizer's step, or in another call of the model.
     """
 
     def __init__(self) -> None:
         self.matrices: list[_Live] = []
-        self._unused: dict[_Live, _sharing.Notes] = {}
-        self._step = _steps
+        self._unused: dict[_Live, tuple[_sharing.Notes, list[int]]] = {}
+
+    @_disable_dynamo
+    def forget(self, *_: Any) -> None:
+        self._unused.clear()
 
     def notes(self, matrix: "_Live") -> _sharing.Notes:
-        if matrix not in self._unused or self._step != _steps:
-            found = _sharing.survey([(each.layout, each.parts) for each in self.matrices])
-            self._unused, self._step = dict(zip(self.matrices, found, strict=True)), _steps
-        return self._unused.pop(matrix)
+        if matrix not in self._unused or self._unused[matrix][1] != matrix.stamp():
+            matrices = self.matrices
+            multipliers = [each.own_multiplier() for each in matrices]
+            found = _sharing.survey([(each.layout, each.parts) for each in matrices], multipliers)
+            self._unused = {m: (x, m.stamp()) for m, x in zip(matrices, found, strict=True)}
+        return self._unused.pop(matrix)[0]
 
 
 class _Live(_gather.Matrix):
@@ -87,7 +93,6 @@ class _Live(_gather.Matrix):
         self._owner, self._slot = product.owner, product.slot
         self._width = _context.state_width(plan)
         self._notes: _sharing.Notes | None = None
-        self._multiplier: Tensor | None = None
         self._codes: dict[tuple[int, int], Arrays] = {}
         cohort.matrices.append(self)
 
@@ -106,19 +111,27 @@ class _Live(_gather.Matrix):
     def _state(self) -> Tensor:
         return self._owner._state(self._width, self.device)
 
+    def own_multiplier(self) -> Tensor | None:
+        """Ranks differ in it if they reduce no amaxes, and only some have run the layer."""
+        if not (cast := self.layout.first).delayed:
+            return None
+        return delayed.current_multiplier(HOST, self._state()[self._slot, None], cast.element.max)  # type: ignore[no-any-return]
+
+    def stamp(self) -> list[int]:
+        return [_steps, *(param.sharded_param._version for param in self.params)]
+
     def begin_forward(self) -> None:
         super().begin_forward()
         self._notes = self._cohort.notes(self)
         self._codes.clear()
-        if (cast := self.layout.first).delayed:
-            row = self._state()[self._slot, None]
-            self._multiplier = delayed.current_multiplier(HOST, row, cast.element.max)
 
     def codes(self, part: int, copy: int) -> Arrays:
         """A lone copy is kept for the backward gather."""
         assert self._notes
         if (found := self._codes.pop((part, copy), None)) is None:
-            found = _sharing.encode(self._part(part), self._notes, copy, self._multiplier)
+            found = _sharing.encode(
+                self._part(part), self._notes, copy, self._notes.multiplier.get(0)
+            )
             if not self.layout.second and not _gather.in_backward():
                 self._codes[part, copy] = found
         return found
@@ -126,7 +139,10 @@ class _Live(_gather.Matrix):
     def multiplied(self) -> None:
         """Records the whole weight's amax, as quantizing it there would have."""
         if self._notes and (cast := self.layout.first).delayed:
-            operands = self._notes.spanning[0], self._state(), None, None, None
+            amax = self._notes.spanning[0]
+            if amax.is_cuda:  # It was made on FSDP's stream.
+                amax.record_stream(torch.cuda.current_stream(amax.device))
+            operands = amax, self._state(), None, None, None
             _layer_host.execute(Quantize(cast, None, self._slot), operands)
 
     def values(self) -> Tensor:
@@ -213,9 +229,9 @@ def _products(model: Module, recipe: Recipe | None, emulate: bool) -> Iterator[_
 def _sharded(model: Module) -> dict[int, Any]:
     """FSDP's record of each parameter, by the parameter's identity."""
     found = {}
-    for params in _gather.groups_in(model):
-        for param in params:
-            param._together, found[id(param.sharded_param)] = id(params), param
+    for group in _gather.groups_in(model):
+        for param in group.fsdp_params:
+            param._together, found[id(param.sharded_param)] = group, param
     if any(param.all_gather_outputs for param in found.values()):
         raise RuntimeError(
             "this model has already been gathered; "
@@ -269,6 +285,7 @@ def enable(model: Module, recipe: Recipe | None, emulate: bool) -> None:
     for group in dict.fromkeys([*groups, *(split.group for split in splits)]):
         agree(process_group(group), "enable_quantized_all_gather", facts)
     cohort = _Cohort()
+    model.register_forward_pre_hook(cohort.forget, prepend=True)
     for params, product, plan in chosen:
         for param in params:
             param.__class__ = _gather.Hooked

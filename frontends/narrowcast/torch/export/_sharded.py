@@ -5,13 +5,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
 
+from narrowcast.torch.module._parallel import SplitLayer
 from narrowcast.torch.tensor._tensor import is_quantized, local
+from narrowcast_core.checks import UnsupportedError
 
 
 class Gatherer:
     """Leaves the tensors of a model that is not sharded as they are."""
 
     def __init__(self, model: Module) -> None:
+        for name, module in model.named_modules():
+            if isinstance(module, SplitLayer) and module._mode and module.tp_size > 1:
+                raise UnsupportedError(
+                    f"{name!r} holds only its part of a weight that tp_group splits, which export "
+                    "cannot join; split it with parallelize_module"
+                )
         self._dtypes: dict[int, torch.dtype | None] = {}
         if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
             from torch.distributed.fsdp import FSDPModule
@@ -21,7 +29,7 @@ class Gatherer:
             for module in model.modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()
-            params = (param for group in groups_in(model) for param in group)
+            params = (param for group in groups_in(model) for param in group.fsdp_params)
             self._dtypes = {id(p.sharded_param): p.mp_policy.param_dtype for p in params}
         sharded = any(local(x) is not x for x in model.parameters())
         self.writes = not sharded or dist.get_rank() == 0

@@ -44,6 +44,8 @@ class Notes:
     """By copy: the whole matrix's `Amax`. For a delayed cast, that of its finite values."""
     cut: dict[int, Tensor] = field(default_factory=dict)
     """By copy: the maxima of each row of blocks that is cut."""
+    multiplier: dict[int, Tensor] = field(default_factory=dict)
+    """Under the key 0, the largest of the delayed multipliers that the ranks gave."""
 
 
 def _block(cast: Cast, turned: bool) -> tuple[int, int]:
@@ -171,7 +173,10 @@ def _combine(found: list[tuple[Place, dict[int, Tensor]]], start: Callable[..., 
             tables[key] = table.view(tables[key].shape)
 
 
-def survey(matrices: Sequence[tuple[Layout, Callable[[], Sequence[Part]]]]) -> list[Notes]:
+def survey(
+    matrices: Sequence[tuple[Layout, Callable[[], Sequence[Part]]]],
+    multipliers: Sequence[Tensor | None] = (),
+) -> list[Notes]:
     """Every rank gives the same matrices. Their parts are asked for one matrix at a time."""
     found = []
     for layout, read in matrices:
@@ -184,7 +189,10 @@ def survey(matrices: Sequence[tuple[Layout, Callable[[], Sequence[Part]]]]) -> l
     for notes, (_, read) in zip(found, matrices, strict=True):
         if notes.rows:
             _note_maxima(notes, read())
-    tables = [(notes.place, each) for notes in found for each in (notes.spanning, notes.cut)]
+    for notes, multiplier in zip(found, multipliers, strict=False):
+        if multiplier is not None:
+            notes.multiplier[0] = multiplier
+    tables = [(n.place, each) for n in found for each in (n.spanning, n.cut, n.multiplier)]
     _combine(tables, HOST.collectives.all_max)
     return found
 
