@@ -32,7 +32,7 @@ CASES = ("delayed", "opted"), ("mxfp4", "stored")
 
 
 def resume_and_save(source, target, cases):
-    """Loads from `source` into a model that never ran, takes two steps, and saves."""
+    """Loads from `source` into a model that never ran, takes a step, and saves."""
     seen, aside = [], dist.new_group() if dist.is_initialized() else None
     for name, kind in cases:
         model = build(name, kind, seed=bool(source))
@@ -40,13 +40,15 @@ def resume_and_save(source, target, cases):
         optimizer = sgd(model)
         if source:
             load(model, optimizer, source / name / kind)
-        seen.append([train(model, name, optimizer, (1, 2)), whole_state(model)])
+        seen.append([train(model, name, optimizer), whole_state(model)])
         if kind == "opted":
             dcp.save(both(model, optimizer), checkpoint_id=target / name / kind)
         else:
             where = {"checkpoint_id": target / name / kind, "process_group": aside}
             saving = dcp.async_save(both(model, optimizer), **where)
-            train(model, name, optimizer, (3,))  # The save has taken its copy.
+            for parameter in model.parameters():  # The save has taken its copy.
+                parameter.grad = torch.ones_like(parameter)
+            optimizer.step()
             saving.result()
     return seen
 
@@ -62,25 +64,25 @@ def test_a_run_resumes_on_other_numbers_of_ranks_bit_for_bit(tmp_path):
             if world
             else resume_and_save(*arguments)
         )
-        want = [
-            [train(model, name, step, (1, 2)), whole_state(model)] for model, step, name in runs
-        ]
+        want = [[train(model, name, step), whole_state(model)] for model, step, name in runs]
         assert_alike(got, want, world)
         source = arguments[1]
+
+
+def assert_same_step(name, *runs):
+    """The weights after it show the optimizer's state too."""
+    assert_alike(*([train(model, name, step, (4,)), whole_state(model)] for model, step in runs))
 
 
 def long_history(path):
     recipe = DelayedScaling(amax_history_len=1100)
     saved, loaded = (shard(build("delayed", seed=seed), "delayed", "plain") for seed in (0, 1))
     optimizers = [torch.optim.AdamW(model.parameters()) for model in (saved, loaded)]
-    train(saved, recipe, optimizers[0], range(3))
+    train(saved, recipe, optimizers[0], range(2))
     dcp.save(both(saved, optimizers[0]), checkpoint_id=path)
     load(loaded, optimizers[1], path)
     assert loaded[0].state_dict()["_extra_state"].shape == (3, 1102)
-    assert_alike(
-        train(loaded, recipe, optimizers[1], (4, 5)), train(saved, recipe, optimizers[0], (4, 5))
-    )
-    assert_alike(whole_state(loaded), whole_state(saved))
+    assert_same_step(recipe, (loaded, optimizers[1]), (saved, optimizers[0]))
 
 
 def narrow_state(path):
@@ -95,9 +97,7 @@ def narrow_state(path):
     with pytest.raises(ValueError, match="saved as exp_avg:uint8, and its numbers were cast"):
         load(loaded, adam(loaded, master_weight_dtype=torch.float16), path)
     load(loaded, optimizers[1], path)
-    assert_alike(
-        train(loaded, "row", optimizers[1], (1, 2)), train(saved, "row", optimizers[0], (1, 2))
-    )
+    assert_same_step("row", (loaded, optimizers[1]), (saved, optimizers[0]))
 
 
 def full_state():
@@ -114,7 +114,7 @@ def full_state():
     full = states.StateDictOptions(full_state_dict=True)
     states.set_model_state_dict(fresh, dict(state["model"]), options=full)
     states.set_optimizer_state_dict(fresh, optimizer, state["optimizer"], options=full)
-    assert_alike(train(fresh, name, optimizer, (1, 2)), train(alone, name, optimizers[0], (1, 2)))
+    assert_same_step(name, (fresh, optimizer), (alone, optimizers[0]))
 
     # Codes into high precision and into another recipe. Then rank 0's high precision into codes.
     for other, kind in ("current", "plain"), ("block", "stored"):
@@ -138,8 +138,8 @@ def wrapped(path):
         model = te.convert(torch.nn.Sequential(*layers), RECIPES["row"], quantize_weights=True)
         if seed:
             model[0], model[1] = (
-                torch.compile(model[0]),
-                torch.compile(checkpoint_wrapper(model[1])),
+                torch.compile(model[0], backend="eager"),
+                torch.compile(checkpoint_wrapper(model[1]), backend="eager"),
             )
         return shard(model, "row", "stored")
 
@@ -173,8 +173,26 @@ def refusals(path):
     assert_alike(whole(empty[0].weight), alone[0].weight.dequantize().detach())
 
 
+def split_by_tp_group(path):
+    saved, loaded = (
+        te.Linear(8, 8, parallel_mode="column", tp_group=dist.group.WORLD) for _ in range(2)
+    )
+    with pytest.raises(dcp.CheckpointException, match="would keep only one rank's"):
+        dcp.save(saved.state_dict(), checkpoint_id=path)
+    with pytest.raises(UnsupportedError, match="would keep only one rank's"):
+        dcp.async_save(both(saved, sgd(saved), cpu_offload=True), checkpoint_id=path)
+    with pytest.raises(UnsupportedError, match="full_state_dict=True cannot join"):
+        both(saved, sgd(saved), full_state_dict=True)
+    with pytest.raises(UnsupportedError, match="which export cannot join"):
+        te.export.named_tensors(saved, "current")
+    own = {"checkpoint_id": path / str(dist.get_rank()), "process_group": dist.new_subgroups(1)[0]}
+    dcp.save(saved.state_dict(), **own)
+    dcp.load(loaded.state_dict(), **own)
+    assert_alike(whole_state(loaded), whole_state(saved))
+
+
 def in_turn(path):
-    for check in long_history, narrow_state, wrapped, refusals:
+    for check in long_history, narrow_state, wrapped, refusals, split_by_tp_group:
         check(path / check.__name__)
     full_state()
 

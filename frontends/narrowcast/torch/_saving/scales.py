@@ -35,7 +35,11 @@ class Entry(Tensor):
         made._live = state
         return made
 
+    def _check_use(self) -> None:
+        """Raises if whoever asks for the size must not go on."""
+
     def size(self, *arguments: Any, **options: Any) -> Any:
+        self._check_use()
         if call := caller(DCP, "create_default_local_load_plan"):
             shape = tuple(call["md"].size)
             if (

@@ -11,7 +11,7 @@ from torch.nn import Parameter
 from narrowcast.torch._host import default_device
 from narrowcast.torch._model_init import STORING
 from narrowcast.torch._overlap import UserBufferQuantizationMode, destroy_ub, initialize_ub
-from narrowcast.torch._saving import preflight, scales
+from narrowcast.torch._saving import preflight, scales, split
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._parallel import SplitLayer
@@ -142,6 +142,14 @@ class TransformerEngineBaseModule(SplitLayer, Microbatched, QuantizedWeights, Le
                 elif (vector := getattr(self, name)) is not None:
                     vector.fill_(initializer)
         self._reset_state(next(self.parameters()).device)
+
+    def _save_to_state_dict(
+        self, destination: dict[str, Any], prefix: str, keep_vars: bool
+    ) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._mode and self.tp_size > 1 and not keep_vars:
+            ranks = self._membership._ranks if self._membership else None
+            destination[prefix + scales.KEY] = split.entry(self._scaling, ranks)
 
     def _load_from_state_dict(self, *arguments: Any) -> None:
         """`assign=True` takes the parameters off "meta", and the absent biases must follow."""
