@@ -1,7 +1,6 @@
 """DDP, and the reduction of delayed amaxes, against one device that sees the whole batch."""
 
 import copy
-import dataclasses
 
 import pytest
 import torch
@@ -11,67 +10,19 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast.torch as te
 import ranks
-from narrowcast.recipe import DelayedScaling, Float8CurrentScaling, MXFP8BlockScaling
+from narrowcast.recipe import DelayedScaling, Float8CurrentScaling
+from narrowcast_core.checks import UnsupportedError
 from support import STEADY
-from torch_support import DEVICE, assert_equal, linear, quantized, randn
-
-SHARED = DelayedScaling(amax_history_len=1500)
-ALONE = dataclasses.replace(SHARED, reduce_amax=False)
-
-
-class Branches(torch.nn.Module):
-    """Rank r runs `experts[r]`, if there is one. The last rank may run none of our layers."""
-
-    def __init__(self, experts):
-        super().__init__()
-        self.stock = torch.nn.Linear(32, 32, device=DEVICE)
-        self.experts = torch.nn.ModuleList(linear(32, 32, seed=i) for i in range(experts))
-        self.mlp = te.LayerNormMLP(32, 48)
-
-    def forward(self, x, rank, shared=True):
-        x = self.stock(x)
-        if rank < len(self.experts):
-            x = checkpoint(self.experts[rank], x, use_reentrant=False)
-        return self.mlp(x) if shared else x
-
-
-def states(model):
-    return {key: x for key, x in model.state_dict().items() if key.endswith("_extra_state")}
-
-
-def assert_mean_gradients(model, whole):
-    for got, summed in zip(model.parameters(), whole.parameters(), strict=True):
-        want = summed.grad / dist.get_world_size()
-        torch.testing.assert_close(got.grad, want, rtol=0, atol=1e-5 * want.abs().max())
-
-
-def like_one_device():
-    rank, world = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(0)
-    model = Branches(min(world, 2))
-    whole, ddp = copy.deepcopy(model), DistributedDataParallel(model, find_unused_parameters=True)
-    for step in range(4):
-        # At step 0, rank 3 runs none of our layers; at step 2, rank 1 has no rows.
-        batches = [randn(8 * (step != 2 or r != 1), 32, seed=step * 4 + r) for r in range(world)]
-        calls = [(x * (r + 1) * 2**step, r, step > 0 or r < 3) for r, x in enumerate(batches)]
-        model.zero_grad(), whole.zero_grad()
-        with ranks.Wire() as wire:
-            with te.autocast(recipe=SHARED, amax_reduction_group=dist.group.WORLD):
-                y = ddp(*calls[rank])
-            y.square().sum().backward()
-        with quantized(ALONE):
-            ys = [whole(*call) for call in calls]
-        sum(each.square().sum() for each in ys).backward()
-
-        assert_equal(y, ys[rank])
-        assert_mean_gradients(model, whole)
-        assert_equal(states(model), states(whole))
-        if step > 1 and DEVICE.type == "cpu":  # Before that, DDP sends the order of its buckets.
-            # The gradients, DDP's list of the parameters in use, and three amaxes a product.
-            assert sorted((sent.dtype, sent.size) for sent in wire)[1:] == [
-                ("Int", 4 * len(list(model.parameters()))),
-                ("Int", 4 * 3 * 2 * 4),
-            ]
+from torch_ddp_support import (
+    ALONE,
+    SHARED,
+    Branches,
+    assert_mean_gradients,
+    like_one_device,
+    quantized_weights,
+    states,
+)
+from torch_support import assert_equal, history, linear, mlp, quantized, randn
 
 
 @pytest.mark.parametrize("world", [2, 4])
@@ -130,7 +81,9 @@ def converted_and_compiled():
     rank, x = dist.get_rank(), randn(16, 32)
     model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32))
     whole = te.convert(copy.deepcopy(model), ALONE)
-    compiled = torch.compile(te.convert(model, SHARED), backend="aot_eager", fullgraph=True)
+    compiled = torch.compile(
+        te.convert(model, SHARED), backend="aot_eager_default_partitioner", fullgraph=True
+    )
     for _ in range(3):
         with ranks.Wire() as wire:
             compiled(x.chunk(2)[rank]).square().sum().backward()
@@ -139,23 +92,45 @@ def converted_and_compiled():
         assert_equal(states(model), states(whole))
 
 
-def test_a_converted_model_that_is_compiled():
-    ranks.run(2, converted_and_compiled)
+def zero_redundancy():
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # It is slow to import.
+
+    with te.quantized_model_init(recipe=SHARED):
+        model, whole = mlp(), mlp()
+    kind, ddp = te.optimizers.FusedSGD, DistributedDataParallel(model)
+    steps = ZeroRedundancyOptimizer(model.parameters(), kind, lr=0.1), kind(whole.parameters(), 0.1)
+    for each, optimizer in zip((ddp, whole), steps, strict=True):
+        for _ in range(2):
+            with quantized(SHARED):
+                y = each(randn(8, 32))
+            y.square().mean().backward()
+            optimizer.step()
+    assert_equal(*([p.float() for p in each.parameters()] for each in (model, whole)))
+    with pytest.raises(UnsupportedError, match="parameters_as_bucket_view=False"):
+        ZeroRedundancyOptimizer(model.parameters(), kind, parameters_as_bucket_view=True, lr=0.1)
 
 
-def quantized_weights():
-    def build(seed, bias):
-        with te.quantized_model_init(
-            recipe=MXFP8BlockScaling(), preserve_high_precision_init_val=True, emulate=True
-        ):
-            return linear(40, 48, seed=seed, bias=bias)
+def backward_misses_our_layers():
+    """On rank 0. Its next collective must not meet the other's amaxes."""
+    model = Branches(1)
+    model.forward = lambda x: model.stock((x, model.mlp(x))[dist.get_rank()])
+    ddp = DistributedDataParallel(model, find_unused_parameters=True)
+    with quantized(SHARED):
+        y = ddp(randn(8, 32))
+    y.sum().backward()
+    dist.all_reduce(summed := model.mlp._scaling.clone())
+    assert_equal(summed, 2 * model.mlp._scaling)
+    assert history(model.mlp, 2)
 
-    for bias in True, False:  # DDP sends a lone parameter in place.
-        layer, want = build(dist.get_rank(), bias), build(0, bias).weight
-        DistributedDataParallel(layer)
-        assert_equal(layer.weight.get_high_precision_init_val(), want.get_high_precision_init_val())
-        for got, array in zip(layer.weight._arrays(), want._arrays(), strict=True):
-            assert array is None or torch.equal(got.view(torch.uint8), array.view(torch.uint8))
+
+def combinations():
+    converted_and_compiled()
+    zero_redundancy()
+    backward_misses_our_layers()
+
+
+def test_compiled_models_zero_redundancy_and_unused_outputs():
+    ranks.run(2, combinations)
 
 
 def disagreements():

@@ -96,9 +96,9 @@ class Reduction:
     def defer(self, pending: Pending) -> None:
         self._owed.append(pending)
 
-    def await_backward(self, arrive: Any) -> None:
-        """On a rank that ran none of our layers, any parameter's gradient shows that it began."""
-        for x in gc.get_objects():
+    def await_backward(self, arrive: Any, model: torch.nn.Module | None) -> None:
+        """Where it may reach none of our layers, any parameter's gradient shows that it began."""
+        for x in gc.get_objects() if model is None else model.parameters():
             if type(x) is torch.nn.Parameter and x.requires_grad:
                 self._hooks.append(x.register_hook(arrive))
 

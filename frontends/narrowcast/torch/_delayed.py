@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from narrowcast.torch._amaxes import Reduction
 from narrowcast.torch._host import HOST
@@ -126,13 +127,22 @@ class Region(Pending):
         self.needs_grad = False
         self.weights: dict[int, Arrays] = {}
         """The cached codes that each layer used, by the layer's identity, for its replay."""
+        self._uneven: torch.nn.Module | None = None
+        """The DDP model that ran, if it lets its ranks' backward passes differ."""
+
+    def add(self, state: Tensor, slot: int, top: float) -> None:
+        if (model := DistributedDataParallel._active_ddp_module) and model.find_unused_parameters:
+            self._uneven = model
+        super().add(state, slot, top)
 
     def update(self) -> None:
-        idle = not self._states
+        idle, model, self._uneven = not self._states, self._uneven, None
         super().update()
-        if idle and (reduction := self.reduction):
+        if (idle or model) and (reduction := self.reduction):
             thread = threading.get_ident()
-            reduction.await_backward(lambda _: setattr(Backward.of(thread), "reduction", reduction))
+            reduction.await_backward(
+                lambda _: setattr(Backward.of(thread), "reduction", reduction), model
+            )
 
     def split(self, rules: Mapping[int, History]) -> "Region":
         """Keeps the states at these addresses. The others go on in the region that is returned."""

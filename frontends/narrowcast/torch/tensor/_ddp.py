@@ -1,7 +1,10 @@
 """DDP starts by broadcasting rank 0's values. Quantizing those again would not give its codes.
 
-It has no hook for this, so a weight finds that call on the stack, and sends its own arrays.
+It has no hook for this, so a weight finds that call on the stack, and sends its own arrays. So
+it does when `ZeroRedundancyOptimizer` broadcasts it after a step.
 """
+
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -9,6 +12,8 @@ import torch.distributed as dist
 from narrowcast.torch._agreement import exchange
 from narrowcast.torch._callers import running
 from narrowcast.torch.tensor._storage import Storage, as_bytes
+
+ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
 
 def first_sync() -> tuple[dist.ProcessGroup, int] | None:
@@ -40,3 +45,13 @@ def receive(weight: Storage, group: dist.ProcessGroup, sender: int) -> None:
         weight._keep_initial(values)
     else:
         weight._forget_initial()
+
+
+def broadcast(weight: Storage, *how: Any) -> Any:
+    """`c10d.broadcast_`, among ranks that all hold the weight as codes."""
+    for array in weight._arrays():
+        if array is not None:
+            _, work = torch.ops.c10d.broadcast_.default([as_bytes(array)], *how)
+            dist.Work.unbox(work).wait()
+    weight._forget_initial()
+    return [weight], work

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from narrowcast.torch._callers import running
 from narrowcast.torch.tensor import _ddp
 from narrowcast.torch.tensor._storage import Initial, Storage, own_memory
 from narrowcast_core.checks import UnsupportedError
@@ -199,6 +200,8 @@ def run(func: Any, args: Any, kwargs: Any) -> Any:
     if func._schema.is_mutable:
         return _mutate(func, args, kwargs, _written(func._schema, args, kwargs))
     if func.namespace == "c10d" and func._schema.name.endswith("_"):
+        if running(_ddp.ZERO, "_broadcast_params_from_rank"):
+            return _ddp.broadcast(args[0][0], *args[1:])
         return _mutate(func, args, kwargs, args[0])  # A collective's schema does not say so.
     args, kwargs = tree_map_only(Storage, lambda x: x._read(x.dtype), (args, kwargs))
     return func(*args, **kwargs)

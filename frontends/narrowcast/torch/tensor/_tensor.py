@@ -14,7 +14,7 @@ from narrowcast.torch import _gathered
 from narrowcast.torch._callers import caller
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import is_real, own
-from narrowcast.torch.tensor import _dispatch
+from narrowcast.torch.tensor import _ddp, _dispatch
 from narrowcast.torch.tensor._storage import ARRAYS, KINDS, Initial, Storage, quantize_values
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError
@@ -195,6 +195,11 @@ class QuantizedTensor(Storage):
         """It stays quantized. A plain tensor's values are quantized as its own were."""
         if not isinstance(value, Tensor):
             raise TypeError(f"data must be a tensor; got {type(value).__name__}")
+        if caller(_ddp.ZERO, "_build_param_buckets"):
+            raise UnsupportedError(
+                "a quantized weight cannot be a view of a bucket; "
+                "give ZeroRedundancyOptimizer parameters_as_bucket_view=False"
+            )
         if not isinstance(value, QuantizedTensor):
             if self._place:
                 self.quantize_(value)
