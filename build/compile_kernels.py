@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import grouped_kernels
 import triton
 
 from narrowcast_backends.backend import lower
@@ -37,6 +38,8 @@ from narrowcast_core.numerics.narrow import scale_spec
 from narrowcast_core.numerics.norms import Norm
 from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
+from narrowcast_core.ops.grouped.products import GroupedMatmul, GroupedWgrad
+from narrowcast_core.ops.grouped.quantize import GroupedQuantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
@@ -155,6 +158,7 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     yield "rope", Rope(packing=Packing(1, 32, 8)), (qkv, table, table)
     yield from _optimizer_cases(arch, everything)
     yield from _routing_cases(arch, everything)
+    yield from grouped_kernels.cases(arch, everything)
     if everything:
         yield "rope backward", Rope(interleaved=True, transposed=True), (qkv, table, table)
 
@@ -203,14 +207,15 @@ def _routing_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs
 
 
 def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
-    arch = target.arch
-    if isinstance(op, Matmul) and kernel == "matmul_kernel":
-        if not is_native(op.product, arch):
+    arch, kernel = target.arch, kernel.removeprefix("grouped_")
+    op = op.each if isinstance(op, GroupedQuantize) else op
+    if isinstance(op, Matmul | GroupedMatmul | GroupedWgrad) and kernel != "pad_kernel":
+        if isinstance(op.product, str) or not is_native(op.product, arch):
             return [_for(_BF16_PRODUCT, arch)]
         names = {"e4m3": "fp8", "e5m2": "bf8"} if arch in AMD else {}
         lhs, rhs = (names.get(c.format[:4], c.format) for c in (op.product.lhs, op.product.rhs))
         return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
-    if kernel in ("amax_kernel", "encode_master_kernel"):
+    if kernel in ("amax_kernel", "row_dots_kernel", "encode_master_kernel"):
         return [_for(_WIDE_LOAD, arch)]
     if kernel == "transpose_kernel":
         return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
@@ -222,7 +227,7 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         return [_for(_WIDE_LOAD, arch), _for(_DIVISION, arch)]
     if kernel == "dequantize_kernel":
         return [_for(_WIDE_STORE, arch)]
-    if kernel != "quantize_kernel" or not isinstance(op, Quantize):
+    if kernel != "quantize_kernel" or not isinstance(op, Quantize) or not op.casts:
         return []
     cast = op.casts[0]
     patterns = [_for(_WIDE_LOAD, arch)]

@@ -18,12 +18,15 @@ from narrowcast_backends.kernels import (
     quantize,
     rescale,
     rope,
+    row_dots,
     sort,
     step,
     top_k,
     transpose,
     update_scales,
 )
+from narrowcast_backends.kernels.grouped import codes, products, slabs
+from narrowcast_backends.kernels.grouped import quantize as grouped_quantize
 from narrowcast_backends.program import Program
 from narrowcast_backends.runtime import Executable, Launcher, Route, Runtime
 from narrowcast_backends.target import DeclinedError, RefusedError, Target
@@ -31,6 +34,10 @@ from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.apply import Apply
 from narrowcast_core.ops.dequantize import Dequantize
+from narrowcast_core.ops.grouped.codes import GroupedDequantize, GroupedTranspose
+from narrowcast_core.ops.grouped.products import GroupedMatmul, GroupedWgrad
+from narrowcast_core.ops.grouped.quantize import GroupedQuantize
+from narrowcast_core.ops.grouped.slabs import Slabs
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
@@ -38,6 +45,7 @@ from narrowcast_core.ops.permute import Collect, Spread
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.ops.rescale import Rescale
 from narrowcast_core.ops.rope import Rope
+from narrowcast_core.ops.row_dots import RowDots
 from narrowcast_core.ops.sort import SortByExpert, SortChunks
 from narrowcast_core.ops.step import Step
 from narrowcast_core.ops.top_k import TopK, TopKGradient
@@ -51,6 +59,13 @@ KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     NormGradient: norm.lower_gradient,
     Quantize: quantize.lower,
     Dequantize: dequantize.lower,
+    GroupedDequantize: codes.lower_dequantize,
+    GroupedMatmul: products.lower,
+    GroupedQuantize: grouped_quantize.lower,
+    GroupedTranspose: codes.lower_transpose,
+    GroupedWgrad: products.lower_wgrad,
+    Slabs: slabs.lower,
+    RowDots: row_dots.lower,
     Matmul: matmul.lower,
     Rescale: rescale.lower,
     Rope: rope.lower,

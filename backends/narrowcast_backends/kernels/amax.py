@@ -113,15 +113,21 @@ def append_zeros(
         program.launch(zero_kernel, count, _ZERO_TILE, **lines, **sizes, BLOCK=_ZERO_TILE.cols)
 
 
-def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> list[Buffer | None]:
-    """Adds the stage to `program`. A whole tensor's maximum is left as partial ones, `[n, 1]`."""
-    rows, cols = x.spec.shape
+def stage(op: Amax, target: Target) -> tuple[Reduction | None, Reduction | None, bool, Tile]:
+    """What to find for each copy; whether the first's maxima serve both; and with which tile."""
     first, second = reduction(op.rows), reduction(op.cols)
-    if first is None and second is None:
-        return [None, None]
     plain = not any(how and (how.by_line or how.hadamard) for how in (first, second))
     shared = plain and first == second
     tile = target.tiles.amax if plain else target.tiles.quantize_heavy
+    return first, None if shared else second, shared, tile
+
+
+def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> list[Buffer | None]:
+    """Adds the stage to `program`. A whole tensor's maximum is left as partial ones, `[n, 1]`."""
+    rows, cols = x.spec.shape
+    first, second, shared, tile = stage(op, target)
+    if first is None and second is None:
+        return [None, None]
     programs = min(tiles.count(rows, cols, tile), PARTIALS)
 
     def allocate(how: Reduction | None, spec: Spec | None) -> tuple[Buffer | None, int]:
@@ -130,7 +136,7 @@ def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> li
             return program.allocate(spec), max(spec.shape)
         return program.allocate(Spec((programs, 1), "float32")) if how else None, 0
 
-    second, maxima = None if shared else second, Amax(op.rows, op.cols).infer((x.spec,))
+    maxima = Amax(op.rows, op.cols).infer((x.spec,))
     (out, size), (out_t, size_t) = map(allocate, (first, second), maxima)
     sizes = {"size": size, "size_t": size_t}
     append_zeros(program, (out, size), (out_t, size_t))

@@ -43,21 +43,29 @@ def apply_scales(
 
 
 @triton.jit
-def dequantize_kernel(
-    codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, stride: tl.tensor, CAST: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
-) -> None:  # fmt: skip
+def restore(
+    codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor, r: tl.tensor, left: tl.tensor,
+    rows: tl.tensor, stride: tl.tensor, COLS: tl.constexpr, CAST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     HADAMARD: tl.constexpr = CAST.hadamard
-    width = stride * (8 // CAST.element.bits)
-    top, left = tiles.corner(tl.program_id(0), width, ROWS, COLS)
-    r = top + tl.arange(0, ROWS)
     v = apply_scales(
         load_values(codes, r, left, rows, stride, COLS, CAST), scale, r, left, rows, stride, CAST
     )
     if tensor_scale is not None:
         v *= tl.load(tensor_scale)
-    pointers, inside = tiles.address(out, r, left + tl.arange(0, COLS), rows, width)
-    tl.store(pointers, hadamard.unrotate(v, HADAMARD).to(out.dtype.element_ty), inside)
+    return hadamard.unrotate(v, HADAMARD)
+
+
+@triton.jit
+def dequantize_kernel(
+    codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor, out: tl.tensor,
+    rows: tl.tensor, stride: tl.tensor, CAST: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+) -> None:  # fmt: skip
+    width = stride * (8 // CAST.element.bits)
+    top, left = tiles.corner(tl.program_id(0), width, ROWS, COLS)
+    r = top + tl.arange(0, ROWS)
+    v = restore(codes, scale, tensor_scale, r, left, rows, stride, COLS, CAST)
+    tiles.store(out, r, left + tl.arange(0, COLS), rows, width, v)
 
 
 def lower(op: Dequantize, specs: Specs, target: Target) -> Program:

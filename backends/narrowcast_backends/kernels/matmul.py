@@ -12,13 +12,14 @@ import triton.language as tl
 
 from narrowcast_backends.kernels import dequantize, elements, scales, tiles
 from narrowcast_backends.program import Program, Width
-from narrowcast_backends.target import DeclinedError, Target
+from narrowcast_backends.target import DeclinedError, Target, Tile
 from narrowcast_core.capabilities import ARCHITECTURES, emulation_reason
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Spec, Specs
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.plan import Product
 
+SIDES = "a", "a_scale", "a_tensor_scale", "b", "b_scale", "b_tensor_scale"
 _GROUP = tl.constexpr(8)  # Rows of tiles that run together, and so share operands in the L2 cache.
 
 
@@ -72,35 +73,44 @@ def _row_scales(
 
 
 @triton.jit
-def matmul_kernel(
-    a: tl.tensor, a_scale: tl.tensor, a_tensor_scale: tl.tensor,
-    b: tl.tensor, b_scale: tl.tensor, b_tensor_scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    m: tl.tensor, n: tl.tensor, k: tl.tensor, a_stride: tl.tensor, b_stride: tl.tensor,
-    A: tl.constexpr, B: tl.constexpr, IMPRECISE: tl.constexpr, ACCUMULATE: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
+def place(program: tl.tensor, down: tl.tensor, n: tl.tensor, COLS: tl.constexpr) -> tl.tuple:
+    """A program's row of tiles, of which there are `down`, and its columns."""
     in_group = _GROUP * tl.cdiv(n, COLS)
-    first, place = tl.program_id(0) // in_group * _GROUP, tl.program_id(0) % in_group
-    height = tl.minimum(tl.cdiv(m, ROWS) - first, _GROUP)
-    r = (first + place % height) * ROWS + tl.arange(0, ROWS)
-    c = place // height * COLS + tl.arange(0, COLS)
+    first, within = program // in_group * _GROUP, program % in_group
+    height = tl.minimum(down - first, _GROUP)
+    return first + within % height, within // height * COLS + tl.arange(0, COLS)
 
-    y = tl.zeros([ROWS, COLS], tl.float32)
-    for step in range(tl.cdiv(k, DEPTH)):
-        start = step * DEPTH
-        lhs = _operand(a, a_scale, r, start, m, a_stride, DEPTH, A)
-        rhs = tl.trans(_operand(b, b_scale, c, start, n, b_stride, DEPTH, B))
-        if A.scaled_each_step or B.scaled_each_step:
-            part = tl.dot(lhs, rhs)
-            if A.scaled_each_step:
-                part *= _row_scales(a_scale, r, start, m, a_stride, A)[:, None]
-            if B.scaled_each_step:
-                y = tl.fma(part, _row_scales(b_scale, c, start, n, b_stride, B)[None, :], y)
-            else:
-                y += part
+
+@triton.jit
+def add_step(
+    y: tl.tensor, a: tl.tensor, a_scale: tl.tensor, b: tl.tensor, b_scale: tl.tensor,
+    r: tl.tensor, c: tl.tensor, start: tl.tensor,
+    m: tl.tensor, n: tl.tensor, a_stride: tl.tensor, b_stride: tl.tensor,
+    A: tl.constexpr, B: tl.constexpr, IMPRECISE: tl.constexpr, DEPTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    lhs = _operand(a, a_scale, r, start, m, a_stride, DEPTH, A)
+    rhs = tl.trans(_operand(b, b_scale, c, start, n, b_stride, DEPTH, B))
+    if A.scaled_each_step or B.scaled_each_step:
+        part = tl.dot(lhs, rhs)
+        if A.scaled_each_step:
+            part *= _row_scales(a_scale, r, start, m, a_stride, A)[:, None]
+        if B.scaled_each_step:
+            y = tl.fma(part, _row_scales(b_scale, c, start, n, b_stride, B)[None, :], y)
         else:
-            y = tl.dot(lhs, rhs, y, max_num_imprecise_acc=IMPRECISE)
+            y += part
+    else:
+        y = tl.dot(lhs, rhs, y, max_num_imprecise_acc=IMPRECISE)
+    return y
 
+
+@triton.jit
+def scale_sums(
+    y: tl.tensor, a_scale: tl.tensor, a_tensor_scale: tl.tensor,
+    b_scale: tl.tensor, b_tensor_scale: tl.tensor, r: tl.tensor, c: tl.tensor,
+    m: tl.tensor, n: tl.tensor, a_stride: tl.tensor, b_stride: tl.tensor,
+    A: tl.constexpr, B: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """By the scales that cover the whole of the summed axis."""
     origin = tl.zeros([], tl.int32)
     if A.scaled_last:
         y *= _row_scales(a_scale, r, origin, m, a_stride, A)[:, None]
@@ -110,12 +120,33 @@ def matmul_kernel(
         y *= tl.load(a_tensor_scale)
     if b_tensor_scale is not None:
         y *= tl.load(b_tensor_scale)
+    return y
+
+
+@triton.jit
+def matmul_kernel(
+    a: tl.tensor, a_scale: tl.tensor, a_tensor_scale: tl.tensor,
+    b: tl.tensor, b_scale: tl.tensor, b_tensor_scale: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    m: tl.tensor, n: tl.tensor, k: tl.tensor, a_stride: tl.tensor, b_stride: tl.tensor,
+    A: tl.constexpr, B: tl.constexpr, IMPRECISE: tl.constexpr, ACCUMULATE: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr,
+) -> None:  # fmt: skip
+    line, c = place(tl.program_id(0), tl.cdiv(m, ROWS), n, COLS)
+    r = line * ROWS + tl.arange(0, ROWS)
+    y = tl.zeros([ROWS, COLS], tl.float32)
+    for step in range(tl.cdiv(k, DEPTH)):
+        start = step * DEPTH
+        y = add_step(
+            y, a, a_scale, b, b_scale, r, c, start, m, n, a_stride, b_stride, A, B, IMPRECISE, DEPTH
+        )
+    y = scale_sums(
+        y, a_scale, a_tensor_scale, b_scale, b_tensor_scale, r, c, m, n, a_stride, b_stride, A, B
+    )
     if bias is not None:
-        y += tl.load(bias + c, c < n, 0.0).to(tl.float32)[None, :]
+        y += tiles.load_row(bias, c, n)
     if ACCUMULATE:
         y += tiles.load_wide(out, r, c, m, n)
-    pointers, inside = tiles.address(out, r, c, m, n)
-    tl.store(pointers, y.to(out.dtype.element_ty), inside)
+    tiles.store(out, r, c, m, n, y)
 
 
 def is_native(product: Product, arch: str) -> bool:
@@ -124,11 +155,12 @@ def is_native(product: Product, arch: str) -> bool:
     return takes_formats and emulation_reason(arch, product) is None
 
 
-def lower(op: Matmul, specs: Specs, target: Target) -> Program:
-    native = is_native(op.product, target.arch)
+def arrange(product: Product, target: Target) -> tuple[Tile, dict[str, Any]]:
+    """The usual tile, and the constants of `add_step`."""
+    native = is_native(product, target.arch)
     a, b = (
         Side(cast, elements.triton_type(cast.format) if native else None)
-        for cast in (op.product.lhs, op.product.rhs)
+        for cast in (product.lhs, product.rhs)
     )
     for side in a, b:
         tiles.check_block(side.cast)
@@ -136,36 +168,36 @@ def lower(op: Matmul, specs: Specs, target: Target) -> Program:
     depth = min([128 if native else 64, *steps])
     if depth < 16:
         raise DeclinedError(f"an fp32 scale must cover 16 or more of the summed axis, not {depth}")
-    fast = op.product.fast_accumulate and not steps
+    fast = product.fast_accumulate and not steps
     choice = target.tiles
     tile = (choice.matmul_fast if fast else choice.matmul) if native else choice.matmul_emulated
+    # Only Hopper leaves a whole sum in a narrow accumulator, unless it is told not to.
+    imprecise = depth if native and not fast and target.arch == "sm90" else None
+    return tile, {"A": a, "B": b, "IMPRECISE": imprecise, "DEPTH": depth}
 
-    program = Program(specs)
+
+def lower(op: Matmul, specs: Specs, target: Target) -> Program:
+    program, (tile, constants) = Program(specs), arrange(op.product, target)
     m, n, k = op.sizes(specs)
-    if m <= choice.matmul_skinny.rows:
-        tile = choice.matmul_skinny
+    if m <= target.tiles.matmul_skinny.rows:
+        tile = target.tiles.matmul_skinny
     *operands, into = program.inputs()
     out = into or program.allocate(Spec((m, n), op.dtype))
-    names = "a", "a_scale", "a_tensor_scale", "b", "b_scale", "b_tensor_scale", "bias"
     a_stride, b_stride = (Width(codes.shape[1]) for codes in (specs[0], specs[3]) if codes)
     program.launch(
         matmul_kernel,
         tiles.count(m, n, tile),
         tile,
-        **dict(zip(names, operands, strict=True)),
+        **dict(zip((*SIDES, "bias"), operands, strict=True)),
         out=out,
         m=m,
         n=Width(n),
         k=k,
         a_stride=a_stride,
         b_stride=b_stride,
-        A=a,
-        B=b,
-        # Only Hopper leaves a whole sum in a narrow accumulator, unless it is told not to.
-        IMPRECISE=depth if native and not fast and target.arch == "sm90" else None,
+        **constants,
         ACCUMULATE=into is not None,
         ROWS=tile.rows,
         COLS=tile.cols,
-        DEPTH=depth,
     )
     return program.returning(out)

@@ -173,6 +173,8 @@ def load(
             v = affine(v, x2, x3, c, cols, NORM)
         else:
             v = _activate(x, x1, r, c, rows, cols, half, FORMULA)
+            if x2 is not None:
+                v *= tl.load(x2 + r, r < rows, 0.0).to(tl.float32)[:, None]
         if not FORMULA.keeps_zero:
             v = tl.where(tiles.inside(r, c, rows, cols), v, 0.0)
         v = v.to(FORMULA.dtype).to(tl.float32)

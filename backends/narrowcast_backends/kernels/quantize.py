@@ -26,6 +26,7 @@ from narrowcast_core.numerics.noise import NO_GAPS, Gaps
 from narrowcast_core.numerics.scales import multiplier_limit
 from narrowcast_core.ops.quantize import SUMS, Quantize
 
+RESULTS = "codes", "scale", "tensor_scale", "codes_t", "scale_t", "tensor_scale_t"
 _PARTIALS = tl.constexpr(amax.PARTIALS)
 
 
@@ -61,8 +62,12 @@ def _whole_amax(found: tl.tensor, partials: tl.tensor) -> tl.tensor:
 def encode(
     v: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, stride: tl.tensor,
     row: tl.tensor, key: tl.tensor, found: tl.tensor, partials: tl.tensor, COPY: tl.constexpr,
+    origin: tl.tensor = None,
 ) -> tl.tuple:  # fmt: skip
-    """A tile's codes, its scales as a matrix, and the tensor scale."""
+    """A tile's codes, its scales as a matrix, and the tensor scale.
+
+    For the random numbers, `origin` more rows of the first copy come before the matrix.
+    """
     CAST: tl.constexpr = COPY.cast
     E: tl.constexpr = CAST.element
     HADAMARD: tl.constexpr = CAST.hadamard
@@ -99,6 +104,8 @@ def encode(
         v = tl.reshape(elements.saturate(blocks, s[:, None, :, None], E, COPY.clamp), [ROWS, COLS])
 
     if CAST.stochastic:
+        if origin is not None:
+            r, c = r + origin * (1 - COPY.number), c + origin * COPY.number
         code = elements.encode(v, noise.uniform(key, r, c, COPY), E, None)
     else:
         code = elements.encode(v, None, E, COPY.native)
@@ -130,7 +137,7 @@ def store(
             exists &= j + left == 0
         tl.store(where, scale, exists)
     if to_tensor_scale is not None:
-        tl.store(to_tensor_scale, tensor_scale, tl.program_id(0) == 0)
+        tl.store(to_tensor_scale, tensor_scale, top + left == 0)
 
 
 @triton.jit
@@ -142,13 +149,53 @@ def _leave_note(
     """What a deferred copy's scales will come from. `size` is how many values that is."""
     CAST: tl.constexpr = COPY.cast
     if CAST.delayed:
-        tl.store(note, scales.current_multiplier(row, CAST.element.max), tl.program_id(0) == 0)
+        tl.store(note, scales.current_multiplier(row, CAST.element.max), top + left == 0)
     elif CAST.scale == "nvfp4" or CAST.block[0] + CAST.block[1] == 0:
-        tl.store(note, _whole_amax(found, partials), tl.program_id(0) == 0)
+        tl.store(note, _whole_amax(found, partials), top + left == 0)
     else:
         index = r if CAST.block[0] == 1 else c
         mask = (index < size) & ((left if CAST.block[0] == 1 else top) == 0)
         tl.store(note + index, tl.load(found + index, mask), mask)
+
+
+@triton.jit
+def write(
+    v: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, cols: tl.tensor,
+    row: tl.tensor, key: tl.tensor, origin: tl.tensor,
+    found: tl.tensor, found_t: tl.tensor, partials: tl.tensor,
+    codes: tl.tensor, scale: tl.tensor, tensor_scale: tl.tensor,
+    codes_t: tl.tensor, scale_t: tl.tensor, tensor_scale_t: tl.tensor,
+    stride: tl.tensor, stride_t: tl.tensor,
+    FIRST: tl.constexpr, SECOND: tl.constexpr, MIRRORED: tl.constexpr,
+) -> None:  # fmt: skip
+    """Both copies of a tile, and its amax, if there is a `row` of delayed state.
+
+    A copy with a scale but no codes is deferred: that is its note, and its stride the size.
+    """
+    r, c = top + tl.arange(0, v.shape[0]), left + tl.arange(0, v.shape[1])
+    if codes is not None:
+        code, block, whole = encode(
+            v, top, left, rows, stride, row, key, found, partials, FIRST, origin
+        )
+        store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST)
+    elif scale is not None:
+        _leave_note(scale, row, found, partials, top, left, r, c, stride, FIRST)
+    if codes_t is not None:
+        if MIRRORED:
+            code_t, block_t, whole_t = tl.trans(code), tl.trans(block), whole
+        else:
+            code_t, block_t, whole_t = encode(
+                tl.trans(v), left, top, cols, stride_t, row, key, found_t, partials, SECOND, origin
+            )
+        store(
+            code_t, block_t, whole_t, codes_t, scale_t, tensor_scale_t,
+            left, top, cols, stride_t, SECOND,
+        )  # fmt: skip
+    elif scale_t is not None:
+        _leave_note(scale_t, row, found_t, partials, left, top, c, r, stride_t, SECOND)
+    if row is not None:
+        seen = tl.maximum(tl.max(tl.abs(tl.fma(v, 0.0, v))), 0.0)  # Maxima skip NaN.
+        tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
 
 
 @triton.jit
@@ -162,36 +209,20 @@ def quantize_kernel(
     FORMULA: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, MIRRORED: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A copy with a scale but no codes is deferred: that is its note, and its stride the size."""
     top, left = tiles.corner(tl.program_id(0), cols, ROWS, COLS)
     r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
     v = prologue.load(x, x1, x2, x3, r, c, rows, cols, half, FORMULA)
     sums.leave(partial_sums, top // ROWS, c, cols, v)
-    row = x if state is None else state + state_offset
-    if codes is not None:
-        code, block, whole = encode(v, top, left, rows, stride, row, key, found, partials, FIRST)
-        store(code, block, whole, codes, scale, tensor_scale, top, left, rows, stride, FIRST)
-    elif scale is not None:
-        _leave_note(scale, row, found, partials, top, left, r, c, stride, FIRST)
-    if codes_t is not None:
-        if MIRRORED:
-            code_t, block_t, whole_t = tl.trans(code), tl.trans(block), whole
-        else:
-            code_t, block_t, whole_t = encode(
-                tl.trans(v), left, top, cols, stride_t, row, key, found_t, partials, SECOND
-            )
-        store(
-            code_t, block_t, whole_t, codes_t, scale_t, tensor_scale_t,
-            left, top, cols, stride_t, SECOND,
-        )  # fmt: skip
-    elif scale_t is not None:
-        _leave_note(scale_t, row, found_t, partials, left, top, c, r, stride_t, SECOND)
     if state is not None:
-        seen = tl.maximum(tl.max(tl.abs(tl.fma(v, 0.0, v))), 0.0)  # Maxima skip NaN.
-        tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
+        state += state_offset
+    write(
+        v, top, left, rows, cols, state, key, None, found, found_t, partials,
+        codes, scale, tensor_scale, codes_t, scale_t, tensor_scale_t, stride, stride_t,
+        FIRST, SECOND, MIRRORED,
+    )  # fmt: skip
 
 
-def _tile(op: Quantize, target: Target) -> Tile:
+def choose_tile(op: Quantize, target: Target) -> Tile:
     rows, cols = op.written
     high, wide = rows.block if rows else (0, 0)
     wide_t, high_t = cols.block if cols else (0, 0)
@@ -224,9 +255,8 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
     out += [None, None] if one_scale else [spec and program.allocate(spec) for spec in results[4:6]]
 
     rows, cols = source.spec.shape
-    tile, state = _tile(op, target), state if op.delayed_max else None
+    tile, state = choose_tile(op, target), state if op.delayed_max else None
     partial_sums = sums.begin(program, results[SUMS], cdiv(rows, tile.rows))
-    names = "codes", "scale", "tensor_scale", "codes_t", "scale_t", "tensor_scale_t"
     program.launch(
         quantize_kernel,
         tiles.count(rows, cols, tile),
@@ -236,7 +266,7 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
         key=key if op.stochastic else None,
         found=found[0],
         found_t=found[1],
-        **dict(zip(names, out, strict=True)),
+        **dict(zip(RESULTS, out, strict=True)),
         partial_sums=partial_sums,
         stride=_stride(*out[:2]),
         stride_t=_stride(*out[3:5]),

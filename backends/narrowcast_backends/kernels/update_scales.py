@@ -21,7 +21,14 @@ class Maxima:
     """Triton would take a bare tuple for several arguments."""
 
     tops: tuple[float, ...]
-    count: int
+    """Those of a state's first rows, which the others repeat."""
+    period: int
+
+    @staticmethod
+    def of(tops: tuple[float, ...]) -> "Maxima":
+        count = len(tops)
+        period = next(n for n in range(1, count + 1) if tops[:n] * (count // n) == tops)
+        return Maxima(tops[:period], period)
 
 
 @triton.jit
@@ -48,19 +55,20 @@ def _advance(
 
 @triton.jit
 def update_scales_kernel(
-    table: tl.tensor, given: tl.tensor, heads: tl.tensor, width: tl.tensor, length: tl.tensor,
+    table: tl.tensor, given: tl.tensor, heads: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, length: tl.tensor,
     MAXIMA: tl.constexpr, HEADROOM: tl.constexpr, MOST_RECENT: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    layer, slot = tl.program_id(0) // MAXIMA.count, tl.program_id(0) % MAXIMA.count
+    layer, slot = tl.program_id(0) // rows, tl.program_id(0) % rows
     row = tl.load(table + layer).to(tl.pointer_type(tl.float32)) + slot * width
     head = tl.arange(0, _HEAD)
     tl.store(heads + tl.program_id(0) * _HEAD + head, tl.load(row + head))
     now = tl.load(row + AMAX) if given is None else tl.load(given + tl.program_id(0))
     tl.debug_barrier()
-    COUNT: tl.constexpr = MAXIMA.count
-    for which in tl.static_range(COUNT):
+    PERIOD: tl.constexpr = MAXIMA.period
+    for which in tl.static_range(PERIOD):
         if MAXIMA.tops[which] > 0:  # noqa: SIM102 (one is decided at compile time)
-            if slot == which:
+            if slot % PERIOD == which:
                 _advance(row, now, width, length, MAXIMA.tops[which], HEADROOM, MOST_RECENT, BLOCK)
 
 
@@ -80,9 +88,10 @@ def lower(op: UpdateScales, specs: Specs, target: Target) -> Program:
         table=table,
         given=given,
         heads=heads,
+        rows=len(op.maxima),
         width=states[0].spec.shape[1],
         length=op.rule.length,
-        MAXIMA=Maxima(op.maxima, len(op.maxima)),
+        MAXIMA=Maxima.of(op.maxima),
         HEADROOM=2.0**-op.rule.margin,
         MOST_RECENT=op.rule.amax == "most_recent",
         BLOCK=_TILE.cols,

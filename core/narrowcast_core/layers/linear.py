@@ -38,11 +38,8 @@ class Gradient(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Linear:
-    """One configuration of the product. It works out its ops once, so keep it.
-
-    `state` is the delayed state and `key` the random key; each is None where the plan has no use
-    for it. Both passes return the state with their amaxes recorded.
+class Products:
+    """One configuration of a product and its gradients. It works out its ops once, so keep it.
 
     Args:
         plan: None computes everything in high precision.
@@ -135,6 +132,17 @@ class Linear:
         pairs = self.plan.pairs() if self.plan else [(None, None)] * 3
         return tuple(Quantizer(casts, 0, PLAIN).op.delayed_max for casts in pairs)
 
+    def _kept(self, copies: Copies, product: Matmul | None) -> Arrays:
+        """The codes that this gradient's product will need of a tensor."""
+        return copies.cols if product else copies.rows if self._dequantizes else ABSENT
+
+
+@dataclass(frozen=True)
+class Linear(Products):
+    """`state` is the delayed state and `key` the random key; each is None where the plan has no use
+    for it. Both passes return the state with their amaxes recorded.
+    """
+
     def quantize_weight(
         self, host: Host, w: Arrays, state: Array, key: Array
     ) -> tuple[Copies, Array]:
@@ -175,9 +183,7 @@ class Linear:
         return *saved_x, *saved_w
 
     def _save(self, tensor: int, product: Matmul | None, source: Arrays, copies: Copies) -> Arrays:
-        if self.held[tensor] and not product:
-            return source[:3]
-        return copies.cols if product else copies.rows if self._dequantizes else ABSENT
+        return source[:3] if self.held[tensor] and not product else self._kept(copies, product)
 
     def take_gradient(
         self, host: Host, g: Arrays, state: Array, key: Array

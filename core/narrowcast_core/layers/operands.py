@@ -101,13 +101,15 @@ class Holder:
     def __init__(self, held: Held, wanted: Casts) -> None:
         (first, second, _), (rows, cols) = held, wanted
         self.held = held
-        self._keeps_first = rows is None or rows.hadamard == first.hadamard
-        self._keeps_second = bool(cols and second and cols.hadamard == second.hadamard)
-        self._turns = bool(cols and not cols.hadamard and first.mirrors)
+        self.keeps = (
+            rows is None or rows.hadamard == first.hadamard,
+            bool(cols and second and cols.hadamard == second.hadamard),
+        )
+        self.turns = bool(cols and not cols.hadamard and first.mirrors)
         if rows:
-            rows = first if self._keeps_first else rows.standalone()
+            rows = first if self.keeps[0] else rows.standalone()
         if cols:
-            cols = second if self._keeps_second else first if self._turns else cols.standalone()
+            cols = second if self.keeps[1] else first if self.turns else cols.standalone()
         self.casts = rows, cols
 
     def __call__(
@@ -115,14 +117,14 @@ class Holder:
     ) -> tuple[Copies, Array, Array]:
         """In place of the second copy comes what backward will make it from."""
         rows = source[:3]
-        if not self._keeps_first:
+        if not self.keeps[0]:
             rows = self._again(host, Quantize(self.casts[0], None), rows)[:3]
-        return Copies(rows, source[3:] if self._keeps_second else source[:3]), state, None
+        return Copies(rows, source[3:] if self.keeps[1] else source[:3]), state, None
 
     def cols(self, host: Host, source: Arrays, saved: Arrays, key: Array) -> Arrays:
-        if self._keeps_second:
+        if self.keeps[1]:
             return saved
-        if self._turns:
+        if self.turns:
             return transposed(host, self.held.first, saved, self.held.features)
         return self._again(host, Quantize(None, self.casts[1]), saved)[3:6]
 

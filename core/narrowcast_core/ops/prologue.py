@@ -31,6 +31,10 @@ def widen(host: Host, arrays: Arrays) -> list[Array]:
     return [None if x is None else host.astype(host.contiguous(x), "float32") for x in arrays]
 
 
+def _scaled(x: Array, factors: list[Array]) -> Array:
+    return x if not factors or factors[0] is None else x * factors[0][:, None]
+
+
 class Prologue(abc.ABC):
     """An elementwise function of up to `MAX_OPERANDS` arrays, of which the first is a matrix.
 
@@ -129,7 +133,10 @@ class Normalized(Prologue):
 
 @dataclass(frozen=True)
 class Activated(Prologue):
-    """Of `h`, which holds the activation's branches side by side."""
+    """Of `h`, which holds the activation's branches side by side.
+
+    A third operand, if there is one, has a factor for each row.
+    """
 
     activation: Activation
 
@@ -137,6 +144,8 @@ class Activated(Prologue):
         (rows, cols), dtype = check_matrix(specs[0])
         if cols % self.activation.branches:
             raise ValueError(f"a gated activation needs an even width; got {cols}")
+        for factors in specs[2:]:
+            check_operand("the rows' factors", factors, rows, optional=True)
         return Spec((rows, cols // self.activation.branches), dtype)
 
     def _branches(self, h: Array) -> Arrays:
@@ -144,10 +153,12 @@ class Activated(Prologue):
         return (h[:, :half], h[:, half:]) if self.activation.second else (h,)
 
     def _compute(self, host: Host, arrays: Arrays) -> Array:
-        return self.activation.value(host, *self._branches(*widen(host, arrays)))
+        h, *rest = widen(host, arrays)
+        return _scaled(self.activation.value(host, *self._branches(h)), rest[1:])
 
     def labels(self, specs: Specs) -> Labels:
-        return ("r." if self.activation.second else "rc",) * len(specs)
+        matrix = "r." if self.activation.second else "rc"
+        return (matrix, matrix, "r")[: len(specs)]
 
 
 @dataclass(frozen=True)
@@ -159,5 +170,6 @@ class ActivationGradient(Activated):
         return check_matrix(specs[0])
 
     def _compute(self, host: Host, arrays: Arrays) -> Array:
-        h, g = widen(host, arrays)
-        return host.xp.concatenate(self.activation.gradients(host, g, *self._branches(h)), 1)
+        h, g, *factors = widen(host, arrays)
+        halves = self.activation.gradients(host, g, *self._branches(h))
+        return _scaled(host.xp.concatenate(halves, 1), factors)

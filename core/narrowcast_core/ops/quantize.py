@@ -67,6 +67,11 @@ class Quantize(Op):
         return next(tops, 0.0)
 
     @property
+    def slots(self) -> range:
+        """Its rows of the state."""
+        return range(self.slot, self.slot + 1)
+
+    @property
     def stochastic(self) -> bool:
         return any(cast and cast.stochastic for cast in self.written)
 
@@ -78,7 +83,8 @@ class Quantize(Op):
             return False
         return rows == cols and rows.block[0] == rows.block[1]
 
-    def _notes(self, source: Specs) -> Specs:
+    def notes(self, source: Specs) -> Specs:
+        """For each copy, what its scales depend on beyond the values in a tile."""
         pairs = zip((self.rows, self.cols), self.amax.infer(source), strict=True)
         return tuple(Spec((1, 1), "float32") if c and c.delayed else amax for c, amax in pairs)
 
@@ -89,13 +95,13 @@ class Quantize(Op):
             raise ValueError(f"delayed scaling needs a float32 state; got {state}")
         if self.stochastic and key != KEY:
             raise ValueError(f"stochastic rounding needs a key of {KEY}; got {key}")
-        due = self._notes if self.resumed else self.amax.infer
+        due = self.notes if self.resumed else self.amax.infer
         if (self.resumed or any(given)) and given != due(source):
             raise ValueError(f"the given maxima {given} are not those of {source}")
         copies: list[Spec | None] = []
         for i, (cast, shape) in enumerate(((self.rows, (m, n)), (self.cols, (n, m)))):
             if i == self.deferred:
-                copies += None, self._notes(source)[i], None
+                copies += None, self.notes(source)[i], None
             else:
                 copies += cast.stored(*shape) if cast else (None, None, None)
         sums = Spec((n,), self.sums) if self.sums else None

@@ -26,7 +26,17 @@ from narrowcast.torch.attention import (
     RotaryPositionEmbedding,
 )
 from narrowcast.torch.distributed import CudaRNGStatesTracker
-from narrowcast.torch.module import LayerNorm, LayerNormLinear, LayerNormMLP, Linear, RMSNorm
+from narrowcast.torch.module import (
+    Fp8Padding,
+    Fp8Unpadding,
+    GroupedLinear,
+    GroupedMLP,
+    LayerNorm,
+    LayerNormLinear,
+    LayerNormMLP,
+    Linear,
+    RMSNorm,
+)
 from narrowcast.torch.module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
 from narrowcast.torch.permutation import (
     moe_permute,
@@ -82,6 +92,10 @@ __all__ = [
     "Float8Quantizer",
     "Float8Tensor",
     "Float8TensorStorage",
+    "Fp8Padding",
+    "Fp8Unpadding",
+    "GroupedLinear",
+    "GroupedMLP",
     "InferenceParams",
     "LayerNorm",
     "LayerNormLinear",

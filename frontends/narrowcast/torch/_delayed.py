@@ -40,8 +40,9 @@ class Pending:
         self.reduction: Reduction | None = None
         """Where the states whose rule says so have their amaxes maxed over the ranks."""
 
-    def add(self, state: Tensor, slot: int, top: float) -> None:
-        self._states.setdefault(state.data_ptr(), (state, [0.0] * state.shape[0]))[1][slot] = top
+    def add(self, state: Tensor, slots: range, top: float) -> None:
+        maxima = self._states.setdefault(state.data_ptr(), (state, [0.0] * state.shape[0]))[1]
+        maxima[slots.start : slots.stop : slots.step] = [top] * len(slots)
 
     def states(self) -> dict[int, Tensor]:
         return {address: state for address, (state, _) in self._states.items()}

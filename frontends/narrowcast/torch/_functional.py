@@ -75,7 +75,7 @@ def quantized_output(owner: Scaled, y: Tensor, split: Split | None = None) -> Te
         raise UnsupportedError("fp8_output=True needs tp_group, not parallelize_module; drop it")
     sharded = split is not None and (split.mode == COLUMN or split.sequence)
     group = split.group if split and sharded else ()
-    return _linear.as_input(_keys(owner, key)[0], y, *group)  # type: ignore[no-any-return]
+    return _linear.as_input(keys_of(owner, key)[0], y, *group)  # type: ignore[no-any-return]
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
@@ -166,7 +166,7 @@ def _operands(
     return x if norm is None else plain(x), w, joined(biases), weight2, bias2, gain, shift, *more
 
 
-def _keys(owner: Scaled, key: str) -> tuple[str, ...]:
+def keys_of(owner: Scaled, key: str) -> tuple[str, ...]:
     """The recipe's key or, if the recipe goes by name, that of each of the layer's products."""
     if not key.endswith(_context.BY_NAME):
         return (key,)
@@ -197,7 +197,7 @@ def _run(
     cache = key is not None and first is not None and cached is None
     if stored:
         cache, cached = False, None
-    keys = _keys(owner, key) if key else ()
+    keys = keys_of(owner, key) if key else ()
     if split is not None and not torch.compiler.is_compiling():
         seen = vars(owner).setdefault("_agreed", set())
         _splitting.check_call(seen, split, keys, operands, cached is not None)

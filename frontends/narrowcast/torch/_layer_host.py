@@ -22,10 +22,12 @@ from narrowcast_backends.recording import Recording, record
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.numerics.delayed import GRAD, TENSORS
+from narrowcast_core.ops.grouped.quantize import GroupedQuantize
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import STATE, Quantize
 
 _PLAIN = Tensor, torch.nn.Parameter
+_Quantizes = Quantize | GroupedQuantize
 _OPS: dict[str, Op] = {}
 
 
@@ -63,9 +65,9 @@ def _backward_tape() -> _context.Tape:
     return tape
 
 
-def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
+def _state_to_use(ops: Sequence[_Quantizes], state: Tensor) -> Tensor:
     """Puts `state` down for its update or, in a replay, returns it as the original call saw it."""
-    tape = _backward_tape() if ops[0].slot % TENSORS == GRAD else None
+    tape = _backward_tape() if ops[0].slots[0] % TENSORS == GRAD else None
     scope = tape.outer if tape else _context.current()
     region, address = scope.region, state.data_ptr()
     # With no recipe, a converted module's graph names the rule as its forward pass ends.
@@ -79,28 +81,32 @@ def _state_to_use(ops: Sequence[Quantize], state: Tensor) -> Tensor:
     if rule:
         pending.rules.setdefault(address, rule)
     for op in ops:
-        pending.add(state, op.slot, op.delayed_max)
+        pending.add(state, op.slots, op.delayed_max)
     return state
 
 
 def execute(op: Op, arrays: Arrays) -> Arrays:
     _gathered.supply(arrays)
-    if type(op) is Quantize and arrays[1] is not None:
+    if isinstance(op, _Quantizes) and arrays[1] is not None:
         state = arrays[1]
         results = HOST.run(op, arrays[0], _state_to_use([op], state), *arrays[2:])
         return *results[:STATE], state, *results[STATE + 1 :]
     return HOST.run(op, *arrays)
 
 
-def claim(main_grad: Tensor, overwrite: bool) -> Tensor:
-    """`main_grad`, ready to be added to. Only a backward pass's first write may clear it.
+def claim(buffers: Sequence[tuple[Tensor, bool]]) -> None:
+    """Readies each `main_grad` to be added to, given whether it is to be overwritten.
 
-    That write may be a later microbatch's, so the first marks the buffer in its forward pass.
+    Only a backward pass's first write may clear one. That write may be a later microbatch's, so the
+    first marks the buffer in its forward pass.
     """
-    marked = main_grad.__dict__.pop("narrowcast_stale", False)
-    if Backward.of(_backward_tape().thread).first_write(main_grad) and (overwrite or marked):
-        main_grad.data.zero_()
-    return main_grad
+    running, stale = Backward.of(_backward_tape().thread), []
+    for main_grad, overwrite in buffers:
+        marked = main_grad.__dict__.pop("narrowcast_stale", False)
+        if running.first_write(main_grad) and (overwrite or marked):
+            stale.append(main_grad.data)
+    if stale:
+        torch._foreach_zero_(stale)
 
 
 def _specs(arrays: Arrays) -> Specs:
@@ -128,7 +134,8 @@ def _fake_run(name: str, arrays: list[Any]) -> list[Tensor]:
 
 
 def _accumulate(main_grad: Tensor, grad: Tensor, overwrite: bool, serial: int) -> Tensor:
-    claim(main_grad, overwrite).data.add_(grad)
+    claim([(main_grad, overwrite)])
+    main_grad.data.add_(grad)
     return _receipt()
 
 
@@ -191,11 +198,11 @@ LAYER_HOST = LayerHost()
 @functools.lru_cache(maxsize=4096)
 def _record(
     dispatcher: Dispatcher, function: Callable[..., Arrays], static: Any, *operands: Any
-) -> tuple[Recording | None, list[Quantize]]:
+) -> tuple[Recording | None, list[_Quantizes]]:
     specs, device = read_signature(operands)
     recording = record(functools.partial(function, static), specs, dispatcher, device)
     ops = recording.ops if recording else []
-    return recording, [op for op in ops if isinstance(op, Quantize) and op.delayed_max]
+    return recording, [op for op in ops if isinstance(op, _Quantizes) and op.delayed_max]
 
 
 def run_pass(

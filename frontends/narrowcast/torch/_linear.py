@@ -1,17 +1,16 @@
 """The core's quantized layers, wired to autograd."""
 
 import functools
-import itertools
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from narrowcast.torch import _context, _splitting, _stand_ins
-from narrowcast.torch._host import describe, device_capabilities, dtype_name, random_key, write_back
+from narrowcast.torch._accumulation import Accumulation, Sum
+from narrowcast.torch._host import describe, device_capabilities, dtype_name, random_key
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
-    accumulate,
     as_rows,
     claim,
     is_eager,
@@ -31,14 +30,6 @@ from narrowcast_core.layers.parallel import COLUMN, Split
 from narrowcast_core.layout import Layout
 from narrowcast_core.numerics import activations
 from narrowcast_core.numerics.norms import Norm
-
-TICKET = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
-"""A compiler drops work that yields no gradient, so a fused accumulation yields one for this."""
-
-
-_serial = itertools.count()
-"""Sets each traced accumulation apart, or a compiler would merge two that add the same values."""
-
 
 Links: TypeAlias = tuple[Any, ...]
 """The core's `Form`, in the plain values that a compiled graph can hold: the arguments of
@@ -82,20 +73,10 @@ def _configure(
     return _Config(layer, bool(plan and plan.delayed), any(each.stochastic for each in plans))
 
 
-def _concrete(links: Links) -> Links:
+def concrete(links: Links) -> Links:
     """Under dynamic shapes a compiler makes numbers symbolic. This has it guard on them instead."""
     links = torch.utils._pytree.tree_map_only(torch.SymInt, int, links)
     return torch.utils._pytree.tree_map_only(torch.SymFloat, float, links)  # type: ignore[no-any-return]
-
-
-class Accumulation(NamedTuple):
-    """Where `fuse_wgrad_accumulation` sends a weight's gradient."""
-
-    main_grad: Tensor | None
-    """None when eager, where it is looked up in backward: some trainers attach it only then."""
-    overwrite: bool
-    placeholder: bool
-    """Whether autograd still gets a gradient, of zeros, so that the weight's hooks fire."""
 
 
 class _Call(NamedTuple):
@@ -107,34 +88,6 @@ class _Call(NamedTuple):
     key: Tensor | None
     accumulations: tuple[Any, ...] | None
     """For each weight, the fields of an `Accumulation`, or None."""
-
-
-class _Sum(NamedTuple):
-    """A weight whose gradient is accumulated."""
-
-    operand: int
-    edge: int
-    weight: Tensor
-    how: Accumulation
-
-
-def main_grad_of(weight: Tensor) -> Tensor:
-    main_grad = getattr(weight, "main_grad", None)
-    if not isinstance(main_grad, Tensor) or main_grad.shape != weight.shape:
-        found = tuple(main_grad.shape) if isinstance(main_grad, Tensor) else main_grad
-        raise RuntimeError(
-            f"fuse_wgrad_accumulation=True needs weight.main_grad to be a tensor of shape "
-            f"{tuple(weight.shape)}; got {found}"
-        )
-    return main_grad
-
-
-def _is_wanted(node: Any) -> bool:
-    """`autograd.grad`, and `backward(inputs=...)`, may want only some gradients."""
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # It raises for a leaf whose gradient `autograd.grad` returns.
-        return True
 
 
 def _forward(
@@ -164,29 +117,22 @@ def _run_forward(call: _Call, operands: Arrays, codes: Arrays) -> Arrays:
 def _accumulating(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
     """Backward, with weights' gradients sent to their `main_grad`. Also the ticket's gradient."""
     (layer, _, state, key, _), saved = ctx.call, ctx.saved_tensors
-    buffers: list[tuple[_Sum, Tensor]] = []
+    buffers: list[tuple[Sum, Tensor]] = []
     into: dict[int, Tensor | None] = dict.fromkeys(WEIGHTS)
     for item in ctx.sums:
-        if is_real(g) and not _is_wanted(ctx.next_functions[item.edge][0]):
+        if (buffer := item.buffer(ctx, g)) is None:
             layer = layer.with_gradient(item.operand, None)
             continue
-        buffer = main_grad_of(item.weight) if item.how.main_grad is None else item.how.main_grad
         layer = layer.with_gradient(item.operand, dtype_name(buffer.dtype))
         if is_eager(g) and not any(buffer is other for _, other in buffers):  # Weights may be tied.
-            into[item.operand] = claim(buffer, item.how.overwrite)
+            claim([(buffer, item.how.overwrite)])
+            into[item.operand] = buffer
         buffers.append((item, buffer))
     static, ticket = (layer, ctx.features), None
     gradients = list(run_pass(_backward, static, g, state, key, *into.values(), *saved))
-    for (operand, _, weight, how), buffer in buffers:
-        if into[operand] is not None:
-            write_back(buffer, gradients[operand])
-        else:
-            receipt = accumulate(buffer, gradients[operand], how.overwrite, next(_serial))
-            ticket = receipt if ticket is None else ticket + receipt
-        gradients[operand] = None
-        if how.placeholder:
-            weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
-            gradients[operand] = weight.new_zeros(()).expand(weight.shape)
+    for item, buffer in buffers:
+        i = item.operand
+        gradients[i], ticket = item.deliver(buffer, gradients[i], into[i] is not None, ticket)
     return gradients, ticket
 
 
@@ -201,7 +147,7 @@ class _Layer(torch.autograd.Function):
         ctx.features = (w.shape[1],) if w2 is None else (w.shape[1], w2.shape[1])
         ctx.parts = operands[MORE:] and [part.shape[0] for part in (w, *operands[MORE:])]
         ctx.sums = call.accumulations and [
-            _Sum(i, sum(x is not None for x in operands[:i]), operands[i], Accumulation(*how))
+            Sum(i, sum(x is not None for x in operands[:i]), operands[i], Accumulation(*how))
             for i, how in zip(WEIGHTS, call.accumulations, strict=False)
             if how
         ]
@@ -225,29 +171,35 @@ class _Layer(torch.autograd.Function):
         return *gradients, ticket if ctx.needs_input_grad[-3] else None, None, None
 
 
+def held_codes(x: Any, settings: tuple[str, ...], second: bool) -> tuple[Held, Arrays] | None:
+    """How an operand of a layer's first or second product is held, if it is, and its arrays.
+
+    A view may have no codes that a product could read. Codes that stand in for a weight serve only
+    if they are those that the recipe would make of it.
+    """
+    if not isinstance(x, QuantizedTensor):
+        return None
+    q = x._resolve()
+    found = q and Held.of(q)
+    if not found or (x._stands_in and not _stand_ins.serves(x, settings, second)):
+        return None
+    # Under dynamic shapes, `int` has a compiler guard on the width.
+    return found[0]._replace(features=int(found[0].features)), found[1]
+
+
 def _hold(
     operands: Arrays, settings: tuple[str, ...]
 ) -> tuple[Arrays, tuple[Held | None, ...], Arrays]:
-    """The operands, how the quantized ones are held, and their arrays.
-
-    A view with no codes that a product could read is dequantized. So are codes that stand in for a
-    weight, and are not those that the recipe would make of it.
-    """
+    """The operands, how the quantized ones are held, and their arrays. Others are dequantized."""
     given, held = list(operands), []
     codes: list[Array] = []
     for i in HOLDABLE:
-        found = None
-        if isinstance(given[i], QuantizedTensor):
-            q = given[i]._resolve()
-            found = q and Held.of(q)
-            if given[i]._stands_in and not _stand_ins.serves(given[i], settings, i == W2):
-                found = None
-            if found:
-                codes += found[1]
-            else:
-                given[i] = given[i].dequantize()
-        # Under dynamic shapes, `int` has a compiler guard on the width.
-        held.append(found[0]._replace(features=int(found[0].features)) if found else None)
+        found = held_codes(given[i], settings, i == W2)
+        held.append(found and found[0])
+        if found:
+            codes += found[1]
+        elif isinstance(given[i], QuantizedTensor):
+            given[i] = given[i].dequantize()
     return tuple(given), tuple(held), tuple(codes)
 
 
@@ -290,7 +242,7 @@ def layer(
         t.dtype if wanted and t is not None and t.requires_grad else None for t in operands
     ]
     tape = _context.remember() if is_real(codes[0] if held[X] else x) else None
-    links = links if tape else _concrete(links)
+    links = links if tape else concrete(links)
     core, delayed, stochastic = _configure(
         dispatch.current(), settings, x.device, links, held, dtype, *gradients
     )

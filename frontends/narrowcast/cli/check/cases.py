@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from narrowcast.cli.check import fused_cases, rope_cases, routing_cases
+from narrowcast.cli.check import fused_cases, grouped_cases, rope_cases, routing_cases
 from narrowcast_backends import dispatch
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.cast import Cast
@@ -211,6 +211,27 @@ class Suite:
         with dispatch.using(self._reference):
             return self._compare(got, self._framework.train(recipe, *operands), PRODUCT_TOLERANCE)
 
+    def _both(self, run: grouped_cases.Run, tolerance: float) -> str | None:
+        framework = self._framework
+
+        def results(place: Callable[[Array], Array]) -> Arrays:
+            def make(what: Any, dtype: str) -> Array:
+                shaped = isinstance(what, tuple)
+                return place(self._values(what, dtype) if shaped else framework.array(what, dtype))
+
+            return run(framework.HOST, make)
+
+        got = results(framework.move)
+        with dispatch.using(self._reference):
+            return self._compare(got, results(lambda x: x), tolerance)
+
+    def _grouped_cases(self) -> Iterator[Case]:
+        plans, shape = self._plans(RECIPES), self._shapes[1]
+        for name, run in grouped_cases.exact(plans, shape):
+            yield Case(name, partial(self._both, run, 0))
+        for name, run in grouped_cases.close(plans, shape, self._framework.UPDATES_IN_PLACE):
+            yield Case(name, partial(self._both, run, grouped_cases.TOLERANCE))
+
     def _plans(self, recipes: Mapping[str, Recipe] = _RECIPES) -> dict[str, Plan]:
         return {name: self._here.resolve(recipe, emulate=True) for name, recipe in recipes.items()}
 
@@ -279,6 +300,7 @@ class Suite:
         for case in routing_cases.cases(self._framework.array, self._shapes[2][0]):
             yield Case(case[0], partial(self._op, *case[1:]))
         yield from self._fused_cases()
+        yield from self._grouped_cases()
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
                 yield Case(f"update scales, history {rule.length}", partial(self._update, rule))

@@ -83,14 +83,14 @@ def _check_ours(name: str, state: Tensor, rows: int) -> None:
         raise ValueError("its scales are not positive and finite")
 
 
-def read(name: str, state: Any, rows: int) -> Tensor | None:
+def read(name: str, state: Any, rows: int, grouped: bool = False) -> Tensor | None:
     """The state to load, from ours or from Transformer Engine's. None starts the scales afresh."""
     unfilled = type(state).__module__.startswith(DCP)  # As `set_state_dict` marks a missing key.
     if unfilled or (isinstance(state, Tensor) and not state.numel()):
         return None
     try:
         if not isinstance(state, Tensor) or state.dtype is torch.uint8:
-            return te_scales.read(name, state, rows // TENSORS)
+            return te_scales.read(name, state, rows // TENSORS, grouped)
         _check_ours(name, state, rows)
     except CheckpointError:
         raise

@@ -3,6 +3,7 @@
 It holds a multiplier `[slots]` and a history `[length, slots]` for each pass. A history is in our
 order: this step's amax, then the past ones with the newest last. Forward, each product has slots
 for its input, weight and output. Backward it has two, for the gradients of its output and input.
+A grouped layer's slots go by product in later releases, and by kind in earlier ones.
 """
 
 import io
@@ -51,13 +52,27 @@ def _slots(fields: dict[str, Any], side: str, count: int) -> Tensor:
     return torch.cat([scale[None].cpu(), history.cpu()]).T
 
 
+def _used(slots: Tensor) -> Tensor:
+    return (slots[:, 0] != 1) | slots[:, 1:].any(1)
+
+
+def _grouped_slots(forward: Tensor, backward: Tensor) -> list[Tensor]:
+    """No output is quantized, so the slots that were never used show the order."""
+    count = len(backward) // 2
+    if _used(forward)[2::3].any() or not _used(forward)[2 * count :].any():
+        kinds = forward[:count], forward[count : 2 * count], backward[:count]
+    else:
+        kinds = forward[::3], forward[1::3], backward[::2]
+    return [slot for product in zip(*kinds, strict=True) for slot in product]
+
+
 def _gradient_slots(fields: dict[str, Any], backward: Tensor) -> list[int]:
     """Those of each product's output gradient. An MLP's have moved twice."""
     if len(backward) == 2:
         return [0]
     if "recipe" not in fields:  # Release 1.
         return [2, 0]
-    used = (backward[:, 0] != 1) | backward[:, 1:].any(1)
+    used = _used(backward)
     return [1, 0] if used[1] and not used[2] else [0, 2]  # The first is early release 2.
 
 
@@ -77,7 +92,7 @@ def _row(slot: Tensor, margin: Any, length: int) -> Tensor:
     )
 
 
-def read(name: str, state: Any, products: int) -> Tensor | None:
+def read(name: str, state: Any, products: int, grouped: bool) -> Tensor | None:
     """None where the scales start afresh. Raises ValueError if it is not such a state."""
     fields = _fields(state) or {}
     recipe = fields.get("recipe")
@@ -86,11 +101,14 @@ def read(name: str, state: Any, products: int) -> Tensor | None:
             _warn(name, "holds none that can be read")
         return None
     forward, backward = _slots(fields, "fwd", 3 * products), _slots(fields, "bwd", 2 * products)
-    slots = [
-        slot
-        for i, gradient in enumerate(_gradient_slots(fields, backward))
-        for slot in (forward[3 * i], forward[3 * i + 1], backward[gradient])
-    ]
+    if grouped or products > 2:
+        slots = _grouped_slots(forward, backward)
+    else:
+        slots = [
+            slot
+            for i, gradient in enumerate(_gradient_slots(fields, backward))
+            for slot in (forward[3 * i], forward[3 * i + 1], backward[gradient])
+        ]
     if not all(0 < slot[0] < math.inf for slot in slots):
         _warn(name, "holds some that are not positive and finite")
         return None

@@ -6,7 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _checkpoints, _context, _linear
+from narrowcast.torch import _checkpoints, _context
+from narrowcast.torch._accumulation import TICKET, main_grad_of
 from narrowcast.torch._delayed import Region
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast_core.host import Arrays
@@ -17,13 +18,13 @@ def _eager_region() -> Region | None:
 
 
 def _accumulation(weight: Tensor | None, first: bool | None) -> tuple[Any, ...] | None:
-    """The fields of `_linear.Accumulation`."""
+    """The fields of `Accumulation`."""
     if weight is None or not weight.requires_grad:
         return None
     compiling, training = torch.compiler.is_compiling(), torch.is_grad_enabled()
     main_grad, placeholder = None, hasattr(weight, "grad_added_to_main_grad")
     if compiling and training:
-        main_grad = _linear.main_grad_of(weight)
+        main_grad = main_grad_of(weight)
         if placeholder:
             weight.grad_added_to_main_grad = True  # type: ignore[attr-defined]
     buffer = getattr(weight, "main_grad", None) if first and not _context.replaying else None
@@ -39,18 +40,18 @@ class Microbatched(Scaled):
     _cached: tuple[str, Arrays] | None
 
     def _begin(
-        self, key: str | None, first: bool | None, w: Tensor, w2: Tensor | None
+        self, key: str | None, first: bool | None, *weights: Tensor | None
     ) -> tuple[tuple[Any, ...] | None, Tensor | None, Arrays | None]:
         """Where the weights' gradients go, the ticket that a compiled call needs, and any codes."""
         if first not in (None, False, True):
             raise ValueError(f"is_first_microbatch must be None, True or False; got {first!r}")
         accumulations, ticket = None, None
         if self.fuse_wgrad_accumulation:
-            found = _accumulation(w, first), _accumulation(w2, first)
-            if found[0] or found[1]:
+            found = tuple([_accumulation(weight, first) for weight in weights])
+            if any(each is not None for each in found):
                 accumulations = found
                 if torch.compiler.is_compiling() and torch.is_grad_enabled():
-                    ticket = _linear.TICKET
+                    ticket = TICKET
         return accumulations, ticket, self._cached_weights(key, first)
 
     def _cached_weights(self, key: str | None, first: bool | None) -> Arrays | None:

@@ -33,6 +33,7 @@ class Scaled(torch.nn.Module):
 
     _scaling: Tensor
     _is_fsdp_managed_module = False
+    _is_grouped = False
     _awaited: frozenset[str] = frozenset()
     """The weights that the loaded scales came without."""
     _output_placement: Any = None
@@ -78,7 +79,8 @@ class Scaled(torch.nn.Module):
         return self._scaling
 
     def set_extra_state(self, state: Any) -> None:
-        own, state = self._scaling, scales.read(scales.KEY, state, len(self._scaling))
+        own = self._scaling
+        state = scales.read(scales.KEY, state, len(own), self._is_grouped)
         if state is None:
             self._reset_state(own.device)
         elif state.shape == own.shape and not own.is_meta:
@@ -105,7 +107,7 @@ class Scaled(torch.nn.Module):
                 preflight.fetch_strays(state_dict, prefix + name)
                 weights.join_for(state_dict, prefix + name, own)
         if (key := prefix + scales.KEY) in state_dict:
-            scales.read(key, state_dict[key], len(self._scaling))
+            scales.read(key, state_dict[key], len(self._scaling), self._is_grouped)
 
     def _load_from_state_dict(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn import Parameter
 
 from narrowcast.torch._host import default_device
@@ -34,6 +35,14 @@ def _initialize(weight: Tensor, initializer: Initializer) -> None:
     if isinstance(held := local(weight), QuantizedTensor):
         initializer(values := torch.empty_like(weight))
         held.quantize_(local(values))._keep_initial(local(values))
+    elif weight.dim() == 3:  # Each group's matrix, as if it were alone. A DTensor may cut them.
+        sharded = isinstance(weight, DTensor)
+        whole = local(weight).new_empty(weight.shape) if sharded else weight
+        for matrix in whole:
+            initializer(matrix)
+        if isinstance(weight, DTensor):
+            where = weight.device_mesh, weight.placements
+            weight.copy_(distribute_tensor(whole, *where, src_data_rank=None))
     else:
         initializer(weight)
 
