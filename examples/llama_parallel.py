@@ -75,11 +75,12 @@ class Llama(nn.Module):
         self.blocks = nn.ModuleList(Block(width) for _ in range(layers))
         self.norm, self.head = te.RMSNorm(width), nn.Linear(width, BYTES, False)
 
-    def forward(self, tokens: Tensor) -> Any:
+    def forward(self, tokens: Tensor, targets: Tensor) -> Tensor:
         x, angles = self.embedding(tokens), self.rope(tokens.shape[1])
         for block in self.blocks:
             x = block(x, angles)
-        return self.head(self.norm(x))
+        logits = self.head(self.norm(x)).flatten(0, 1).float()
+        return functional.cross_entropy(logits, targets.flatten())
 
 
 def parallelize(model: Llama, mesh: DeviceMesh) -> None:
@@ -173,8 +174,7 @@ def train(arguments: argparse.Namespace, device: torch.device) -> None:
         torch.manual_seed(step)  # For the batch, and for stochastic rounding.
         batch = data.unfold(0, length + 1, 1)[torch.randint(len(data) - length, (arguments.batch,))]
         batch = batch.chunk(ranks // tp)[mesh["dp"].get_local_rank()].to(device, torch.long)
-        logits = model(batch[:, :-1]).flatten(0, 1).float()
-        loss = functional.cross_entropy(logits, batch[:, 1:].flatten())
+        loss = model(batch[:, :-1], batch[:, 1:])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
