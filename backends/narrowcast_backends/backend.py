@@ -11,6 +11,7 @@ from narrowcast_backends import portable
 from narrowcast_backends.kernels import (
     amax,
     apply,
+    cross_entropy,
     dequantize,
     matmul,
     norm,
@@ -33,6 +34,7 @@ from narrowcast_backends.target import DeclinedError, RefusedError, Target
 from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.apply import Apply
+from narrowcast_core.ops.cross_entropy import CrossEntropy, CrossEntropyGradient, JoinShards
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.grouped.codes import GroupedDequantize, GroupedTranspose
 from narrowcast_core.ops.grouped.products import GroupedMatmul, GroupedWgrad
@@ -55,6 +57,9 @@ from narrowcast_core.ops.update_scales import UpdateScales
 KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Amax: amax.lower,
     Apply: apply.lower,
+    CrossEntropy: cross_entropy.lower,
+    CrossEntropyGradient: cross_entropy.lower_gradient,
+    JoinShards: cross_entropy.lower_join,
     Normalize: norm.lower,
     NormGradient: norm.lower_gradient,
     Quantize: quantize.lower,

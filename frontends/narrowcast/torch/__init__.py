@@ -7,6 +7,7 @@ require("torch", "torch")
 from narrowcast.torch import (
     attention,
     checkpoints,
+    cross_entropy,
     distributed,
     export,
     fp8,
@@ -25,6 +26,7 @@ from narrowcast.torch.attention import (
     MultiheadAttention,
     RotaryPositionEmbedding,
 )
+from narrowcast.torch.cross_entropy import parallel_cross_entropy
 from narrowcast.torch.distributed import CudaRNGStatesTracker
 from narrowcast.torch.module import (
     Fp8Padding,
@@ -120,6 +122,7 @@ __all__ = [
     "autocast",
     "checkpoints",
     "convert",
+    "cross_entropy",
     "destroy_ub",
     "distributed",
     "export",
@@ -142,6 +145,7 @@ __all__ = [
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
     "optimizers",
+    "parallel_cross_entropy",
     "permutation",
     "quantization",
     "quantized_model_init",

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _checkpoints, _context, _gathered
+from narrowcast.torch import _checkpoints, _context, _gathered, _logits
 from narrowcast.torch._delayed import Backward
 from narrowcast.torch._host import HOST, TorchHost, read_signature, signature, write_back
 from narrowcast.torch._launch import launch
@@ -22,6 +22,7 @@ from narrowcast_backends.recording import Recording, record
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.numerics.delayed import GRAD, TENSORS
+from narrowcast_core.ops.cross_entropy import CrossEntropy, CrossEntropyGradient
 from narrowcast_core.ops.grouped.quantize import GroupedQuantize
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import STATE, Quantize
@@ -91,6 +92,8 @@ def execute(op: Op, arrays: Arrays) -> Arrays:
         state = arrays[1]
         results = HOST.run(op, arrays[0], _state_to_use([op], state), *arrays[2:])
         return *results[:STATE], state, *results[STATE + 1 :]
+    if type(op) is CrossEntropy or type(op) is CrossEntropyGradient:
+        return _logits.run(op, *arrays)  # Here a compiled graph, too, has the true strides.
     return HOST.run(op, *arrays)
 
 

@@ -301,6 +301,9 @@ class Suite:
             yield Case(case[0], partial(self._op, *case[1:]))
         yield from self._fused_cases()
         yield from self._grouped_cases()
+        from narrowcast.cli.check import cross_entropy_cases  # It imports this module.
+
+        yield from cross_entropy_cases.cases(self._framework)
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):
                 yield Case(f"update scales, history {rule.length}", partial(self._update, rule))
