@@ -41,6 +41,15 @@ def test_sharded_logits_are_not_gathered(kind):
     check(make_mesh(kind, dp=2, tp=2), smoothed)
 
 
+@pytest.mark.backend
+def test_nor_is_an_odd_vocabulary_sliced_from_them():
+    mesh = make_mesh(dp=2, tp=2)
+    step = jax.grad(lambda x, target: smoothed(x[..., :21], target).sum())
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(step).lower(*put(mesh, BATCH[:2], SPECS[:2])).compile()
+    assert not collectives(compiled, "all-gather")
+
+
 @pytest.mark.parametrize("checked", [True, False])
 def test_under_shard_map(checked):
     local = functools.partial(smoothed, axis_name="tp")

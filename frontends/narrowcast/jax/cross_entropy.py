@@ -11,6 +11,7 @@ from jax import lax
 
 from narrowcast.jax import _partition
 from narrowcast.jax._host import HOST, JaxHost, device_of
+from narrowcast.jax._mesh import global_mesh_resource
 from narrowcast_backends.dispatch import Device
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.host import Array, Arrays
@@ -28,11 +29,16 @@ _PLAIN = JaxHost(device=Device("plain"))
 """No backend serves this kind of device, so it gets the reference."""
 
 
-def _host() -> JaxHost:
-    """A kernel's rule cannot tell several axes left by `shard_map` apart, and would gather."""
-    mesh = jax.sharding.get_abstract_mesh()
-    left = [name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes]
-    return _PLAIN if mesh.manual_axes and len(left) > 1 else HOST
+def _host(x: Array) -> JaxHost:
+    """The plain form, which XLA fuses and splits, wherever a kernel might need `x` gathered.
+
+    A kernel takes only equal shards, and its rule cannot tell apart axes that `shard_map` leaves.
+    """
+    mesh, resource = _partition.mesh_of((x,)), global_mesh_resource()
+    left = {name: n for name, n in mesh.shape.items() if n > 1 and name not in mesh.manual_axes}
+    tokens = resource.dp_resource, resource.fsdp_resource, resource.cp_resource
+    uneven = any(x.shape[-1] % left.get(name, 1) for name in mesh.auto_axes if name not in tokens)
+    return _PLAIN if uneven or (mesh.manual_axes and len(left) > 1) else HOST
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -40,8 +46,8 @@ def _loss(objective: Objective, axis: Any, x: Array, first: Array, target: Array
     """The losses, and the statistics."""
     op = CrossEntropy(objective)
     if first is None:
-        return _host().run(op, x, None, target)
-    return op.by_sum(_host(), functools.partial(lax.psum, axis_name=axis), x, first, target)
+        return _host(x).run(op, x, None, target)
+    return op.by_sum(_host(x), functools.partial(lax.psum, axis_name=axis), x, first, target)
 
 
 def _forward(objective: Objective, axis: Any, *operands: Array) -> tuple[Arrays, Arrays]:
@@ -50,8 +56,8 @@ def _forward(objective: Objective, axis: Any, *operands: Array) -> tuple[Arrays,
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _gradient(objective: Objective, *operands: Array) -> Array:
-    return _host().run(CrossEntropyGradient(objective), *operands)[0]
+def _gradient(objective: Objective, x: Array, *rest: Array) -> Array:
+    return _host(x).run(CrossEntropyGradient(objective), x, *rest)[0]
 
 
 @_gradient.defjvp

@@ -1,5 +1,6 @@
 """The mean cross entropy of a batch of logits, forward and backward, beside PyTorch's."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,17 @@ import narrowcast.torch as te
 from narrowcast.cli.bench.workload import Variant, Workload
 from narrowcast.torch._host import default_device
 
+_Function = Callable[[Tensor, Tensor], Tensor]
+
+
+class _Loss(torch.nn.Module):
+    def __init__(self, function: _Function, target: Tensor) -> None:
+        super().__init__()
+        self.function, self.target = function, target
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x, self.target)
+
 
 def _in_float32(x: Tensor, target: Tensor) -> Tensor:
     return functional.cross_entropy(x.float(), target)
@@ -20,17 +32,13 @@ def _in_float32(x: Tensor, target: Tensor) -> Tensor:
 def workload(
     shape: tuple[int, int], training: Callable[..., Variant], wait: Callable[..., Any]
 ) -> Workload:
-    """The baseline is the stock way to a float32 loss. `training` makes a variant of a function."""
+    """The baseline is the stock way to a float32 loss. `training` makes a layer's variant."""
     x = torch.randn(shape, dtype=torch.bfloat16, device=default_device(), requires_grad=True)
     target = torch.randint(shape[1], shape[:1], device=x.device)
+    g = torch.ones((), device=x.device)
 
-    class Loss(torch.nn.Module):
-        def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
-            super().__init__()
-            self.forward = lambda x: function(x, target)
-
-    def variant(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[[], Variant]:
-        return lambda: training(Loss(function), x)
+    def variant(function: _Function) -> Callable[[], Variant]:
+        return lambda: training(_Loss(function, target), x, g, contextlib.nullcontext, False)
 
     variants = {
         "eager, float32 loss": variant(_in_float32),
@@ -41,4 +49,4 @@ def workload(
     }
     peers = {"compiled": variant(torch.compile(_in_float32, dynamic=False))} if x.is_cuda else {}
     name = f"cross entropy {shape[0]} x {shape[1]}"
-    return Workload(name, variants | peers, wait, moved=3 * x.nbytes, peers=tuple(peers))
+    return Workload(name, variants | peers, wait, 3 * x.nbytes, peers=tuple(peers))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast._extras import installed
-from narrowcast.cli.bench import decode, llama, optimizer, permutation, workload
+from narrowcast.cli.bench import cross_entropy, decode, llama, optimizer, permutation, workload
 from narrowcast.cli.bench.workload import Sizes, Variant, Workload
 from narrowcast.recipe import Product, Recipe
 from narrowcast.torch._delayed import fresh_state
@@ -156,5 +156,7 @@ def workloads(
         yield from optimizer.workloads(block, recipes, _wait)
     if "permutation" in kinds:
         yield from permutation.workloads(workload.PERMUTATIONS[sizes], dtype, _wait)
+    if "cross-entropy" in kinds:
+        yield cross_entropy.workload(workload.LOGITS[sizes], _training, _wait)
     if "quantize" in kinds and torch.cuda.is_available():
         yield _quantize(workload.QUANTIZE_SHAPE)

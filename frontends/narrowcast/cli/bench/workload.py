@@ -45,13 +45,14 @@ ON_GPU = Sizes(
 )
 ON_CPU = Sizes(((1024, 1024, 1024),), Block(2, 256, 512, 1792, 8, 2), (16, 1024, 1024))
 INTERPRETED = Sizes(((32, 32, 32),), Block(2, 16, 32, 64, 2, 1), (16, 32, 32))
-KINDS = "linear", "mlp", "block", "decode", "optimizer", "permutation", "quantize"
+KINDS = "linear", "mlp", "block", "decode", "optimizer", "permutation", "cross-entropy", "quantize"
 PERMUTATIONS = {
     ON_GPU: (16384, 4096, 128, 8),
     ON_CPU: (1024, 512, 16, 2),
     INTERPRETED: (8, 32, 4, 2),
 }
 """Tokens, their width, the experts, and a token's choices."""
+LOGITS = {ON_GPU: (8192, 128256), ON_CPU: (512, 32000), INTERPRETED: (4, 100)}
 QUANTIZE_SHAPE = 16384, 14336
 QUANTIZERS = {
     "delayed": Cast("e4m3", scale="delayed"),
