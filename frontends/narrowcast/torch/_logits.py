@@ -23,7 +23,7 @@ def op_of(kind: type[OnLogits], objective: Objective, window: Window | None = No
 
 def _window(x: Tensor) -> Window | None:
     """From the 16-byte boundary before `x`. None leaves `x` to the launcher, which may copy it."""
-    start = min(x.data_ptr() % 16 // x.element_size(), x.storage_offset())
+    start = min(x.data_ptr() % 16 // x.element_size(), int(x.storage_offset()))
     if (x.is_contiguous() and not start) or x.stride(-1) != 1 or not x.numel():
         return None
     axes: list[tuple[int, int]] = []
