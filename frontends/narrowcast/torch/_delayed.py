@@ -131,10 +131,10 @@ class Region(Pending):
         self._uneven: torch.nn.Module | None = None
         """The DDP model that ran, if it lets its ranks' backward passes differ."""
 
-    def add(self, state: Tensor, slot: int, top: float) -> None:
+    def add(self, state: Tensor, slots: range, top: float) -> None:
         if (model := DistributedDataParallel._active_ddp_module) and model.find_unused_parameters:
             self._uneven = model
-        super().add(state, slot, top)
+        super().add(state, slots, top)
 
     def update(self) -> None:
         idle, model, self._uneven = not self._states, self._uneven, None
