@@ -155,6 +155,25 @@ def test_ranks_drop_other_elements_and_the_same_sequences_along_either_axis():
         assert not torch.equal(first, second)
 
 
+def marked_norms():
+    """Under FSDP alone, a marked gradient is summed by hand. Under a style it must not be again."""
+    mesh, x = init_device_mesh(DEVICE.type, (1, 2), mesh_dim_names=("dp", "tp")), randn(1, 4, 8)
+    want = results(te.RMSNorm(8), None, x, x)["weight"]
+    for styled, sharded in (True, False), (True, True), (False, True):
+        norm = te.RMSNorm(8, sequence_parallel=True)
+        if styled:
+            parallelize_module(norm, mesh["tp"], SequenceParallel(use_local_output=True))
+        if sharded:
+            fully_shard(norm, mesh=mesh["dp"])
+        norm(shard(x, 1)).backward(shard(x, 1))
+        te.distributed.sum_sequence_parallel_grads(norm, mesh["tp"].get_group())
+        assert_near(norm.weight.grad.full_tensor(), want, (styled, sharded))
+
+
+def test_a_sequence_parallel_gradient_is_summed_once():
+    ranks.run(2, marked_norms)
+
+
 def compiled():
     mesh = line()
     split = parallelize_module(block("current"), mesh, plan(ours, ours.PrepareQuantizedModuleInput))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch.tensor._tensor import QuantizedTensor
@@ -59,6 +60,14 @@ def reduce_scatter_along_first_dim(
     return own, dist.reduce_scatter(own, parts, group=tp_group, async_op=async_op)
 
 
+def _spans(parameter: Tensor, group: dist.ProcessGroup) -> bool:
+    """Whether it is a DTensor over these ranks, which sums its own gradient."""
+    if not isinstance(parameter, DTensor):
+        return False
+    members = dist.get_process_group_ranks
+    return any(members(axis) == members(group) for axis in parameter.device_mesh.get_all_groups())
+
+
 @torch.no_grad()
 def sum_sequence_parallel_grads(model: torch.nn.Module, tp_group: dist.ProcessGroup) -> None:
     """Completes the gradients of the parameters that are marked `sequence_parallel`.
@@ -72,7 +81,7 @@ def sum_sequence_parallel_grads(model: torch.nn.Module, tp_group: dist.ProcessGr
             mark()
     alike = defaultdict(list)
     for parameter in model.parameters():
-        if getattr(parameter, "sequence_parallel", False):
+        if getattr(parameter, "sequence_parallel", False) and not _spans(parameter, tp_group):
             both = parameter.grad, getattr(parameter, "main_grad", None)
             local = (getattr(g, "_local_tensor", g) for g in both if g is not None)
             for grad in {g.data_ptr(): g for g in local}.values():  # One may be the other.
