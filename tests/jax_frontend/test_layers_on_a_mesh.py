@@ -14,6 +14,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import narrowcast.jax as te
+from jax_blocks import KEY, filled
 from jax_mesh_support import collectives, compiled_on, gathered_bytes, make_mesh, put
 from jax_support import assert_same_up_to_summation, layer, quantized, quantizers, step
 from narrowcast.jax import MeshResource, sharding
@@ -114,6 +115,12 @@ def block(**options):
     return te.flax.TransformerLayer(32, 32, 2, mlp_activations=("silu", "linear"), **options)
 
 
+def boxed(model, x):
+    """Its variables with their logical names, made without compiling `init`."""
+    names = jax.tree.structure(jax.eval_shape(model.init, KEY, x))
+    return jax.tree.unflatten(names, jax.tree.leaves(filled(model, x)))
+
+
 def placed_block(model, mesh, resource, variables):
     """The arguments of its step: the result's gradient, the variables and the input."""
     with sharding.global_shard_guard(resource):
@@ -128,7 +135,7 @@ def placed_block(model, mesh, resource, variables):
 def on_one_device(name):
     model, x = block(use_bias=True), normal(2, 8, 32)
     with quantized(name):
-        variables = jax.jit(model.init)(jax.random.key(0), x)
+        variables = boxed(model, x)
         run = jax.jit(step(model.apply))
         return variables, run(normal(2, 8, 32, seed=1), nn.unbox(variables), x)
 
@@ -161,7 +168,7 @@ def test_a_transformer_layer_matches_one_device(resource, kind, overlap):
 @pytest.mark.backend
 def test_a_transformer_layer_gathers_codes_where_a_plain_one_gathers_values():
     mesh, model = make_mesh(data=2, model=2), block(enable_sequence_parallel=True)
-    variables = jax.jit(model.init)(jax.random.key(0), normal(2, 8, 32))
+    variables = boxed(model, normal(2, 8, 32))
     placed = placed_block(model, mesh, EVERYTHING, variables)
     plain = compiled_on(mesh, EVERYTHING, step(model.apply), *placed)
     with quantized("current"):
@@ -172,7 +179,7 @@ def test_a_transformer_layer_gathers_codes_where_a_plain_one_gathers_values():
 def test_the_older_mesh_context_and_a_users_own_rules_split_a_module():
     model = te.flax.DenseGeneral(16, kernel_axes=("embed", "mlp"), input_axes=("batch", "embed"))
     x, mesh = normal(8, 16), make_mesh(data=2, model=2)
-    variables = jax.jit(model.init)(jax.random.key(0), x)
+    variables = boxed(model, x)
     with mesh, nn.logical_axis_rules((("batch", "data"), ("mlp", "model"))), quantized("row"):
         y = jax.jit(model.apply)(*put(mesh, (variables, x), P()))
     assert y.sharding.spec == P("data", "model")

@@ -9,6 +9,7 @@ from flax import nnx
 
 import narrowcast.jax as te
 import oracle
+from jax_blocks import filled
 from jax_support import amaxes, assert_equal, layer, quantized, quantizers, step
 from narrowcast.jax.flax import DenseGeneral
 from narrowcast.recipe import DelayedScaling
@@ -34,16 +35,16 @@ def test_off_it_is_flaxs_dense_general():
 
 def test_changing_the_recipe_retraces_and_a_pullback_keeps_its_own():
     model = DenseGeneral(40, use_bias=False)
-    variables = nn.unbox(model.init(KEY, X))
+    variables = filled(model, X)
     apply, kernel, g = jax.jit(model.apply), variables["params"]["kernel"], normal(7, 40)
-    off = apply(variables, X)
+    off, plain = apply(variables, X), jax.jit(step(layer))
     for name in "current", "mxfp4", "current":
         with quantized(name):
             y, pullback = jax.vjp(apply, variables, X)
             with te.autocast(False):
                 assert_equal(apply(variables, X), off)
-        want = step(lambda x, name=name: layer(x, kernel, None, quantizers(name)))(g, X)
-        assert_equal([y, pullback(g)[1]], list(want))
+        want = plain(g, X, kernel, None, quantizers(name))
+        assert_equal([y, pullback(g)[1]], list(want[:2]))
     with pytest.raises(KeyError), quantized("current"):
         raise KeyError
     assert_equal(apply(variables, X), off)
@@ -61,8 +62,8 @@ def test_linen_state_travels_as_a_gradient():
     model, x = Twice(), jnp.ones((7, 24), jnp.bfloat16)
     gradient = jax.jit(jax.grad(lambda v, skip: model.apply(v, x, skip).sum()), static_argnums=1)
     with te.fp8_autocast(True, DelayedScaling(amax_history_len=4), te.MeshResource(), emulate=True):
-        variables = model.init(KEY, x)
-        assert model.apply(variables, x).dtype == x.dtype
+        variables = jax.jit(model.init)(KEY, x)
+        assert jax.eval_shape(model.apply, variables, x).dtype == x.dtype
         for skip in False, True:
             state = {te.NVTE_FP8_COLLECTION_NAME: gradient(variables, skip)["fp8_metas"]}
             variables = te.update_collections(state, variables)
@@ -91,8 +92,10 @@ def test_linen_scan_and_remat():
         metadata_params={nn.PARTITION_NAME: None},
     )()
     with quantized("delayed"):
-        variables = stack.init(KEY, X, None)
-        state = jax.grad(lambda v: stack.apply(v, X, None)[0].sum())(variables)["fp8_metas"]
+        variables = filled(stack, X, None)
+        state = jax.jit(jax.grad(lambda v: stack.apply(v, X, None)[0].sum()))(variables)[
+            "fp8_metas"
+        ]
     seen = state["DenseGeneral_0"]["x_amax_history"][:, 0]
     assert seen[0] == np.abs(X).max()
     assert len(set(seen.tolist())) == 3
@@ -101,7 +104,7 @@ def test_linen_scan_and_remat():
 def test_sr_rng_stream():
     model = DenseGeneral(40)
     with quantized(RECIPES["nvfp4"]):
-        variables = model.init(KEY, X)
+        variables = filled(model, X)
         dx = jax.jit(
             lambda key: step(lambda x: model.apply(variables, x, rngs={"sr_rng": key}))(
                 normal(7, 40), X

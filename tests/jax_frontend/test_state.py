@@ -81,14 +81,14 @@ def test_uses_that_were_summed_are_repaired():
 
 def test_each_member_of_an_ensemble_keeps_its_own_state():
     members = jax.tree.map(lambda leaf: jnp.stack([leaf] * 3), quantizers("delayed"))
-    q = jax.vmap(jax.grad(use, 1))(XS, members)
+    q = jax.jit(jax.vmap(jax.grad(use, 1)))(XS, members)
     np.testing.assert_array_equal(q.x.amax_history[:, 0], [1, 8, 2])
 
 
 def test_training_without_the_state_warns():
     q = quantizers("delayed")
     with pytest.warns(UserWarning, match="will never move"):
-        jax.grad(lambda w: layer(XS[0], w, None, q).sum())(W)
+        jax.eval_shape(jax.grad(lambda w: layer(XS[0], w, None, q).sum()), W)
 
 
 def test_a_branch_that_was_not_taken_keeps_its_state():
