@@ -12,7 +12,14 @@ from jax.sharding import PartitionSpec as P
 import narrowcast.jax as te
 from jax_blocks import KEY, Layer, filled
 from jax_mesh_support import collectives, compiled_on, make_mesh, put
-from jax_support import assert_equal, assert_same_up_to_summation, layer, quantizers, step
+from jax_support import (
+    assert_equal,
+    assert_same_up_to_summation,
+    layer,
+    quantized,
+    quantizers,
+    step,
+)
 from narrowcast.jax import MeshResource, sharding
 from narrowcast.jax.dense import CollectiveOp, CollectiveOpSet, dense
 from support import RECIPES, normal
@@ -20,6 +27,7 @@ from support import RECIPES, normal
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
 G, X, W = normal(16, 16, seed=1), normal(16, 32), normal(32, 16)
+GATHER, SCATTER = (CollectiveOpSet.create(op, chunks=2) for op in list(CollectiveOp)[1:])
 
 
 def product(x, w, q):
@@ -89,9 +97,8 @@ def test_overlapped_products_take_a_devices_own_shards():
 
     def two(x, w, w2, bias):
         options = {"contracting_dims": ((2,), (0,)), "quantizer_set": q}
-        gather, scatter = map(CollectiveOpSet.create, list(CollectiveOp)[1:])
-        h = jnp.sin(dense(x, w, collective_op_set=gather, **options))
-        return dense(h, w2, bias, collective_op_set=scatter, **options)
+        h = jnp.sin(dense(x, w, collective_op_set=GATHER, **options))
+        return dense(h, w2, bias, collective_op_set=SCATTER, **options)
 
     specs = P(None, "model"), P(None, "model"), P("model"), P()
     mapped = jax.shard_map(two, in_specs=specs, out_specs=specs[0])
@@ -99,6 +106,19 @@ def test_overlapped_products_take_a_devices_own_shards():
     ours = compiled_on(mesh, MeshResource(tpsp_resource="model"), step(mapped), *placed)
     assert_same_up_to_summation(ours(*placed), jax.jit(step(two))(*arrays))
     assert {each.dtype for each in collectives(ours, "all-gather")} == {"u8"}
+
+
+def test_overlapped_products_take_an_empty_batch():
+    mlp = te.flax.LayerNormMLP(8, collective_op_sets=(GATHER, SCATTER))
+    x, resource = normal(0, 8, 16), MeshResource(tpsp_resource="model")
+    with (
+        jax.set_mesh(make_mesh(model=4)),
+        quantized("current"),
+        sharding.global_shard_guard(resource),
+    ):
+        y, gradients, _ = jax.jit(step(lambda v, x: mlp.apply(v, x)[0]))(x, filled(mlp, x), x)
+    assert y.shape == x.shape
+    assert not any(np.asarray(leaf).any() for leaf in jax.tree.leaves(gradients))
 
 
 def test_a_partly_manual_shard_map_gathers_none_of_the_axes_that_it_leaves():
@@ -120,8 +140,7 @@ def test_it_needs_no_jit():
 
 def test_where_a_product_cannot_be_overlapped_the_partitioner_runs_it():
     """Inside a partly manual shard_map, with a stored gated kernel, and for a single token."""
-    gather = CollectiveOpSet.create(CollectiveOp.ALL_GATHER)
-    overlapped = functools.partial(dense, collective_op_set=gather)
+    overlapped = functools.partial(dense, collective_op_set=GATHER)
     gated = te.quantize_kernel(W.reshape(32, 2, 8), RECIPES["current"], emulate=True)
     specs = {"in_specs": (P("data"), P()), "out_specs": P("data"), "axis_names": {"data"}}
 

@@ -34,9 +34,13 @@ class JaxCollectives:
         return largest(x, (group.name,))
 
     def all_gather(self, x: Array, group: Group) -> Array:
+        if not x.size:  # JAX's check of the program would fail, and hang as it reports that.
+            return jnp.concatenate([x] * group.size)
         return _as_bytes(x, lambda x: lax.all_gather(x, group.name, tiled=True))
 
     def reduce_scatter(self, x: Array, group: Group) -> Array:
+        if not x.size:
+            return x[: len(x) // group.size]
         return lax.psum_scatter(x, group.name, tiled=True)  # type: ignore[no-any-return]
 
     def all_to_all(self, x: Array, group: Group) -> Array:
