@@ -63,6 +63,8 @@ class Experts(Value):
     input_major: bool = False
     keep_input: bool = False
     keep_weight: bool = False
+    others: tuple[int, int] = 0, 0
+    """The groups before and after these, which other devices run. The state has their rows too."""
 
     @functools.cached_property
     def products(self) -> tuple[Grouped, ...]:
@@ -77,6 +79,7 @@ class Experts(Value):
             self.keep_input,
             self.keep_weight,
             (PLAIN, PLAIN, ActivationGradient(activation) if activation else PLAIN),
+            TENSORS * self.others[0],
             held=(None, self.held[0]),
             groups=self.groups,
         )
@@ -91,7 +94,7 @@ class Experts(Value):
             db=None,
             keep_input=through,
             prologues=(Activated(activation), PLAIN, PLAIN),
-            first_slot=TENSORS * self.groups,
+            first_slot=first.first_slot + TENSORS * (self.groups + sum(self.others)),
             held=(None, self.held[1]),
         )
 

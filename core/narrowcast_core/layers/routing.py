@@ -13,6 +13,7 @@ from narrowcast_core.host import Array, Arrays, Host, check_float
 from narrowcast_core.ops.permute import Collect, Spread
 from narrowcast_core.ops.sort import INDICES, LOST, MASKS, SortByExpert, ranks, starts_of
 from narrowcast_core.ops.top_k import FUNCTIONS, Router
+from narrowcast_core.plan import Plan
 
 SPREAD, COLLECT = Spread(), Collect()
 _sorter = functools.lru_cache(maxsize=256)(SortByExpert)
@@ -136,6 +137,17 @@ def check_chunks(sizes: Sequence[int] | None, order: Sequence[int] | None, rows:
 def rows_stand_alone(cast: Cast) -> bool:
     """Whether a row's codes keep their meaning in any place: no scale covers just some rows."""
     return cast.block[0] <= 1
+
+
+def travelling_cast(plan: Plan | None) -> Cast | None:
+    """The Cast in which tokens can go to other devices' experts, if the plan has one.
+
+    Its scales must lie within a row, so that the experts quantize them to the same values again.
+    """
+    if plan is None or not (plan.wgrad or plan.dequantize_saved):
+        return None
+    cast = plan.fprop.lhs
+    return cast if cast.block[0] == 1 and cast.scale != "nvfp4" and not cast.stochastic else None
 
 
 def spread_codes(

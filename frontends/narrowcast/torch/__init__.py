@@ -40,6 +40,7 @@ from narrowcast.torch.module import (
     RMSNorm,
 )
 from narrowcast.torch.module.base import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from narrowcast.torch.moe import MoE
 from narrowcast.torch.permutation import (
     moe_permute,
     moe_permute_and_pad_with_probs,
@@ -106,6 +107,7 @@ __all__ = [
     "MXFP8Quantizer",
     "MXFP8Tensor",
     "MXFP8TensorStorage",
+    "MoE",
     "MultiheadAttention",
     "NVFP4Quantizer",
     "NVFP4Tensor",

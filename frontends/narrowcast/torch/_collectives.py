@@ -55,7 +55,7 @@ class TorchCollectives:
 
     def all_to_all(self, x: Tensor, group: Group) -> _Started:
         parts = [x.shape[0] // group.size] * group.size
-        return self._exchange(x, parts, parts, group)
+        return self.exchange(x, parts, parts, group)
 
     def shift(self, x: Tensor, group: Group, by: int = 1) -> _Started:
         rank, size = self.index(group), group.size
@@ -63,9 +63,10 @@ class TorchCollectives:
             [x.shape[0] if other == peer % size else 0 for other in range(size)]
             for peer in (rank - by, rank + by)
         )
-        return self._exchange(x, received, sent, group)
+        return self.exchange(x, received, sent, group)
 
-    def _exchange(self, x: Tensor, received: list[int], sent: list[int], group: Group) -> _Started:
+    def exchange(self, x: Tensor, received: list[int], sent: list[int], group: Group) -> _Started:
+        """`all_to_all`, with so many rows from and to each rank."""
         exchange = torch.ops._c10d_functional.all_to_all_single
         return _Started(exchange(_sendable(x), received, sent, group.name), x.dtype)
 

@@ -46,7 +46,7 @@ def _configure(
 ) -> Experts:
     plans = (dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys)
     check_float("the input", dtype_name(dtype))
-    groups, activation, keep_input, keep_weight = links
+    groups, activation, keep_input, keep_weight, others = links
     return Experts(
         tuple(plans),
         dtype_name(dtype),
@@ -56,6 +56,7 @@ def _configure(
         held,
         keep_input=keep_input,
         keep_weight=keep_weight,
+        others=others,
     )
 
 
@@ -226,7 +227,7 @@ def layer(
     """As `_linear.layer`. `operands` are those of `Experts.forward`.
 
     `links` has the number of groups; any activation's name, with the items of its parameters;
-    `keep_input`; and `keep_weight`.
+    `keep_input`; `keep_weight`; and `others`.
     """
     x, bias, probs, sizes = operands
     taken = (_hold(w, settings, bool(i)) for i, w in enumerate(weights))

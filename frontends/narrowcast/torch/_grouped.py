@@ -95,7 +95,7 @@ def grouped(
     width = state_width(key) if key else 0
     y, codes = _experts.layer(
         _functional.keys_of(owner, key) if key else (),
-        (groups, activation, keep_input, owner._is_fsdp_managed_module),
+        (groups, activation, keep_input, owner._is_fsdp_managed_module, owner._others),
         operands,
         tuple([tuple(product) for product in weights]),
         owner._state(width, w.device) if width else None,

@@ -223,7 +223,7 @@ def _products(model: Module, recipe: Recipe | None, emulate: bool) -> Iterator[_
             weights: Any = [module._parameters.get(key) for key in keys]
             how = setting.for_layer(names[keys[0]]), isinstance(module, ConvertedConv1D)
             path = f"{name}.{keys[0]}".lstrip(".")
-            yield _Product(path, weights, module, i * TENSORS + WEIGHT, *how)
+            yield _Product(path, weights, module, module._first_row(i) + WEIGHT, *how)
 
 
 def _sharded(model: Module) -> dict[int, Any]:

@@ -24,7 +24,8 @@ class Groups(TransformerEngineBaseModule):
     _is_grouped = True
 
     def _names(self, name: str, single: bool) -> list[str]:
-        return [name] if single else [f"{name}{group}" for group in range(self.num_gemms)]
+        first = self._others[0]
+        return [name] if single else [f"{name}{first + i}" for i in range(self.num_gemms)]
 
     def _stack(self, name: str, single: bool) -> list[Tensor]:
         return [getattr(self, key) for key in self._names(name, single)]
@@ -47,6 +48,11 @@ class Groups(TransformerEngineBaseModule):
             self._add_weight(key, rows, cols, init_method, axis + single)
         if single:
             self.register_parameter(name, Parameter(self._empty(self.num_gemms, rows, cols)))
+
+    def _first_row(self, product: int) -> int:
+        stack, group = divmod(product, self.num_gemms)
+        before, after = self._others
+        return super()._first_row(stack * (before + self.num_gemms + after) + before + group)
 
     def _split(self) -> None:
         """The caller communicates, and each rank's shards have scales of their own."""

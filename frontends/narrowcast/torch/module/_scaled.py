@@ -34,6 +34,8 @@ class Scaled(torch.nn.Module):
     _scaling: Tensor
     _is_fsdp_managed_module = False
     _is_grouped = False
+    _others = 0, 0
+    """For a rank's share of the experts: how many come before and after it in the state."""
     _awaited: frozenset[str] = frozenset()
     """The weights that the loaded scales came without."""
     _output_placement: Any = None
@@ -46,6 +48,9 @@ class Scaled(torch.nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         _amaxes.register(self)
+
+    def _first_row(self, product: int) -> int:
+        return TENSORS * product
 
     def _reset_state(self, device: torch.device) -> None:
         """In place where it can be, since a CUDA graph holds the address."""

@@ -27,7 +27,7 @@ __all__ = [
     "initialize_ub",
 ]
 
-_default_init = functools.partial(torch.nn.init.normal_, std=0.023)
+default_init = functools.partial(torch.nn.init.normal_, std=0.023)
 
 
 def _initialize(weight: Tensor, initializer: Initializer) -> None:
@@ -103,9 +103,7 @@ class TransformerEngineBaseModule(SplitLayer, Microbatched, QuantizedWeights, Le
     ) -> None:
         """The sizes are this rank's, and `axis` is the one that a parallel mode splits."""
         self._note_axis(name, axis)
-        self._initializers[name] = Initializer(
-            _default_init if init_method is None else init_method
-        )
+        self._initializers[name] = Initializer(default_init if init_method is None else init_method)
         if storing := STORING.get():
             like = self._empty(0)
             layout = storing.layout(self._product_name(name), like.device)

@@ -41,7 +41,8 @@ class GroupedMLP(Groups):
     ) -> None:
         where = resolve_device(device), resolve_dtype(params_dtype)
         groups = check_groups("num_gemms", num_gemms)
-        super().__init__(*where, 2 * groups, False, False, fuse_wgrad_accumulation, name)
+        products = 2 * (groups + sum(self._others))
+        super().__init__(*where, products, False, False, fuse_wgrad_accumulation, name)
         self.num_gemms, self.single_grouped_weight = groups, bool(single_grouped_weight)
         self.hidden_size = outer = check_size("hidden_size", hidden_size)
         self.ffn_hidden_size = inner = check_size("ffn_hidden_size", ffn_hidden_size)
