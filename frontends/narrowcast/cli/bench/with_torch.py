@@ -10,7 +10,15 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast._extras import installed
-from narrowcast.cli.bench import cross_entropy, decode, llama, optimizer, permutation, workload
+from narrowcast.cli.bench import (
+    cross_entropy,
+    decode,
+    experts,
+    llama,
+    optimizer,
+    permutation,
+    workload,
+)
 from narrowcast.cli.bench.workload import Sizes, Variant, Workload
 from narrowcast.recipe import Product, Recipe
 from narrowcast.torch._delayed import fresh_state
@@ -152,6 +160,8 @@ def workloads(
             yield _versus(name, theirs, mine, (batch, batch), dtype, recipes, fused=True)
     if "decode" in kinds:
         yield decode.workload(sizes.decode, dtype, recipes, _wait)
+    for size in workload.EXPERTS[sizes] if "experts" in kinds else ():
+        yield experts.workload(size, dtype, recipes, _training, _wait)
     if "optimizer" in kinds:
         yield from optimizer.workloads(block, recipes, _wait)
     if "permutation" in kinds:

@@ -1,5 +1,6 @@
 """What a benchmark is, and how its variants are timed against each other."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -45,7 +46,17 @@ ON_GPU = Sizes(
 )
 ON_CPU = Sizes(((1024, 1024, 1024),), Block(2, 256, 512, 1792, 8, 2), (16, 1024, 1024))
 INTERPRETED = Sizes(((32, 32, 32),), Block(2, 16, 32, 64, 2, 1), (16, 32, 32))
-KINDS = "linear", "mlp", "block", "decode", "optimizer", "permutation", "cross-entropy", "quantize"
+KINDS = (
+    "linear",
+    "mlp",
+    "block",
+    "decode",
+    "experts",
+    "optimizer",
+    "permutation",
+    "cross-entropy",
+    "quantize",
+)
 PERMUTATIONS = {
     ON_GPU: (16384, 4096, 128, 8),
     ON_CPU: (1024, 512, 16, 2),
@@ -53,6 +64,12 @@ PERMUTATIONS = {
 }
 """Tokens, their width, the experts, and a token's choices."""
 LOGITS = {ON_GPU: (8192, 128256), ON_CPU: (512, 32000), INTERPRETED: (4, 100)}
+EXPERTS = {
+    ON_GPU: ((8, 32768, 4096, 4096, True), (128, 65536, 2048, 1536, False)),
+    ON_CPU: ((8, 1024, 512, 512, False),),
+    INTERPRETED: ((2, 32, 32, 32, False),),
+}
+"""The experts; the rows, inputs and outputs; and whether the rows are shared out evenly."""
 QUANTIZE_SHAPE = 16384, 14336
 QUANTIZERS = {
     "delayed": Cast("e4m3", scale="delayed"),
@@ -78,6 +95,8 @@ class Workload(NamedTuple):
     """The bytes that a step must read and write, where bandwidth is the measure."""
     peers: tuple[str, ...] = ()
     """Other projects' variants. One that fails is reported, and does not stop the rest."""
+    rivals: tuple[str, ...] = ()
+    """Other forms of the baseline. The fastest form is the one that counts."""
 
 
 def _burst(workload: Workload, step: Callable[[], Any], calls: int) -> float:
@@ -106,7 +125,7 @@ def race(workload: Workload) -> dict[str, dict[str, Any]]:
         {name: _burst(workload, *burst) for name, burst in bursts.items()} for _ in range(ROUNDS)
     ]
     seconds = {name: statistics.median(times[name] for times in rounds) for name in bursts}
-    baseline = next(iter(seconds.values()))
+    baseline = min(seconds.get(name, math.inf) for name in (next(iter(seconds)), *workload.rivals))
     for name, each in seconds.items():
         results[name] |= {"microseconds": each * 1e6, "speedup": baseline / each}
         if workload.moved:

@@ -246,6 +246,8 @@ def _sharded(model: Module) -> dict[int, Any]:
 
 
 def _obstacle(params: Sequence[Any], layout: Layout, plan: Plan) -> str | None:
+    if params[0].sharded_param.dim() != 2:
+        return "it stacks the matrices of several experts"
     if any(cast.stochastic for cast in layout.casts()):
         return "the recipe rounds weights at random"
     if not plan.dgrad and not plan.dequantize_saved:
@@ -261,6 +263,24 @@ def _obstacle(params: Sequence[Any], layout: Layout, plan: Plan) -> str | None:
     return _gather.uneven(layout, place.shape[0], place.shape[0] // rows) or place.obstacle(layout)
 
 
+def _agree(model: Module, sharded: dict[int, Any], chosen: list[Any]) -> None:
+    """Each group, on the weights that it shares. Beyond it, ranks may hold other experts."""
+    matrices = [param for param in sharded.values() if param.sharded_param.dim() == 2]
+    groups = [group for param in matrices for group in _place(param).groups]
+    splits = filter(None, (_split(module) for module in model.modules()))
+    facts: dict[Any, dict[str, Any]] = {g: {} for g in (*groups, *(each.group for each in splits))}
+    for params, product, plan in chosen:
+        dtype = params[0].mp_policy.param_dtype or product.weights[0].dtype
+        for group in _places(params)[0].groups:
+            facts[group] |= {
+                f"recipe for {product.name}": product.setting.label,
+                f"casts for {product.name}": _layout(product, plan),
+                f"shape and dtype of {product.name}": [(*w.shape, dtype) for w in product.weights],
+            }
+    for group, shared in facts.items():
+        agree(process_group(group), "enable_quantized_all_gather", shared)
+
+
 def enable(model: Module, recipe: Recipe | None, emulate: bool) -> None:
     sharded, chosen, left = _sharded(model), [], {}
     for product in _products(model, recipe, emulate):
@@ -273,17 +293,7 @@ def enable(model: Module, recipe: Recipe | None, emulate: bool) -> None:
             left[product.name] = reason
         else:
             chosen.append((params, product, plan))
-    facts: dict[str, Any] = {}
-    for params, product, plan in chosen:
-        dtype = params[0].mp_policy.param_dtype or product.weights[0].dtype
-        facts[f"recipe for {product.name}"] = product.setting.label
-        facts[f"casts for {product.name}"] = _layout(product, plan)
-        facts[f"shape and dtype of {product.name}"] = [(*w.shape, dtype) for w in product.weights]
-    matrices = [param for param in sharded.values() if param.sharded_param.dim() == 2]
-    groups = [group for param in matrices for group in _place(param).groups]
-    splits = filter(None, (_split(module) for module in model.modules()))
-    for group in dict.fromkeys([*groups, *(split.group for split in splits)]):
-        agree(process_group(group), "enable_quantized_all_gather", facts)
+    _agree(model, sharded, chosen)
     cohort = _Cohort()
     model.register_forward_pre_hook(cohort.forget, prepend=True)
     for params, product, plan in chosen:
