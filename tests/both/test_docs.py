@@ -81,11 +81,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def run_example(folder, monkeypatch):
-    def run(name, arguments):
-        common = (
-            "" if arguments is None else f"--model model --text text.txt --length 16 {arguments}"
-        )
-        monkeypatch.setattr("sys.argv", [name, *common.split()])
+    def run(name, arguments, model=True):
+        common = "--model model --text text.txt --length 16" if model and arguments else ""
+        monkeypatch.setattr("sys.argv", [name, *common.split(), *(arguments or "").split()])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
 
     monkeypatch.chdir(folder)
@@ -93,7 +91,7 @@ def run_example(folder, monkeypatch):
     return run
 
 
-TESTED_ELSEWHERE = {"encoder", "llama_parallel"}
+TESTED_ELSEWHERE = {"encoder", "llama_parallel", "moe"}
 
 
 @pytest.mark.parametrize(
@@ -103,6 +101,13 @@ def test_examples_run(name, run_example, capsys):
     arguments, expected = EXAMPLES[name]
     run_example(name, arguments)
     assert re.search(expected, capsys.readouterr().out)
+
+
+def test_the_mixture_of_experts_learns_as_well_when_quantized(run_example, capsys):
+    run_example("moe", "--steps 20 --width 32 --experts 3 --length 16", model=False)
+    plain, block = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert plain < 4.5  # A guess scores log(256), or 5.5.
+    assert block == pytest.approx(plain, rel=0.01)
 
 
 def test_perplexity_of_exports(run_example, capsys):

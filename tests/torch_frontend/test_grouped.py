@@ -134,7 +134,9 @@ def test_stacked_parameters_and_returned_biases():
     one = grouped(single_grouped_weight=True, single_grouped_bias=True)
     assert [*one.state_dict()] == ["weight", "bias", "_extra_state"]
     assert_equal(one.weight[3], apart.weight3)  # Each matrix is initialised as if it were alone.
-    one.bias.data = torch.stack([getattr(apart, f"bias{i}").data for i in range(4)])
+    one.load_state_dict(apart.state_dict())
+    (again := te.GroupedLinear(4, 40, 24)).load_state_dict(one.state_dict())
+    assert_equal(again.state_dict(), apart.state_dict())
     y, dx, *rest = run(apart, "current", x, SIZES)
     assert_equal(
         run(one, "current", x, SIZES), [y, dx, torch.stack(rest[:4]), torch.stack(rest[4:])]
@@ -227,7 +229,8 @@ def test_a_checkpoint_and_a_compiled_graph_equal_eager_whatever_the_routing():
 
 
 @pytest.mark.backend
-def test_launches_do_not_grow_with_the_experts(monkeypatch):
+@pytest.mark.parametrize(("name", "more"), [("block", 0), ("current", 6), ("row", 6)])
+def test_launches_do_not_grow_with_the_experts(name, more, monkeypatch):
     if not dispatch.current().interpreted:
         pytest.skip("it counts the interpreter's launches")
     launches = []
@@ -235,8 +238,8 @@ def test_launches_do_not_grow_with_the_experts(monkeypatch):
     for groups, single in (2, False), (50, False), (50, True):
         layer = te.GroupedLinear(groups, 17, 19, bias=False, single_grouped_weight=single)
         launches.clear()
-        run(layer, "block", randn(groups, 17), on_device([1] * groups))
-        assert len(launches) == 7  # The slabs, three quantizers and three products.
+        run(layer, name, randn(groups, 17), on_device([1] * groups))
+        assert len(launches) == 7 + more  # The slabs, three quantizers and three products.
 
 
 def test_padding():

@@ -105,6 +105,15 @@ def test_the_scales_of_an_mlp(release, backward):
     assert [history(layer, row)[-1] for row in range(6)] == [1, 2, 16, 4, 8, 32]
 
 
+@pytest.mark.parametrize(
+    "slots", [([1, 2, 0, 4, 8, 0], [16, 0, 32, 0]), ([1, 4, 2, 8, 0, 0], [16, 32, 0, 0])]
+)
+def test_the_scales_of_a_grouped_layer_in_either_order(slots):
+    layer = te.GroupedLinear(2, 16, 32)
+    layer.load_state_dict(layer.state_dict() | {"_extra_state": pickled(fields(*slots))})
+    assert [history(layer, row)[-1] for row in range(6)] == [1, 2, 16, 4, 8, 32]
+
+
 @pytest.mark.parametrize(("top", "margin"), [(448, 0), (240, 0), (240, 1)])
 def test_the_format_that_a_scale_was_fitted_to_is_recovered(top, margin):
     layer, x, g = linear(), randn(32, 24) * 1000, randn(32, 40) / 1e6

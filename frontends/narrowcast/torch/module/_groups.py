@@ -1,8 +1,10 @@
 """The parameters of a layer that has a product for each group of rows."""
 
+import string
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -10,6 +12,8 @@ from narrowcast.torch._model_init import STORING
 from narrowcast.torch.module.base import TransformerEngineBaseModule
 from narrowcast_core.checks import UnsupportedError, check_integer
 from narrowcast_core.ops.grouped.slabs import MAX_GROUPS
+
+_PLAIN = torch.float32, torch.bfloat16, torch.float16
 
 
 def check_groups(name: str, groups: object) -> int:
@@ -48,6 +52,23 @@ class Groups(TransformerEngineBaseModule):
             self._add_weight(key, rows, cols, init_method, axis + single)
         if single:
             self.register_parameter(name, Parameter(self._empty(self.num_gemms, rows, cols)))
+
+    def _read_entries(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """High-precision values load from either form of a stack."""
+        for name in dict.fromkeys(key.rstrip(string.digits) for key in self._parameters):
+            whole, parts = prefix + name, [prefix + key for key in self._names(name, False)]
+            if name in self._parameters:
+                given = [state_dict.get(key) for key in parts]
+                plain = [x for x in given if isinstance(x, Tensor) and x.dtype in _PLAIN]
+                if len(plain) == len(parts) and len({x.shape for x in plain}) == 1:
+                    state_dict.setdefault(
+                        whole, torch.stack([state_dict.pop(key) for key in parts])
+                    )
+            elif isinstance(stack := state_dict.get(whole), Tensor) and stack.dim() > 1:
+                before, after = self._others
+                if len(stack) == before + self.num_gemms + after:
+                    state_dict.update(zip(parts, state_dict.pop(whole)[before:], strict=False))
+        super()._read_entries(state_dict, prefix)
 
     def _first_row(self, product: int) -> int:
         stack, group = divmod(product, self.num_gemms)
