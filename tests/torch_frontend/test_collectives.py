@@ -40,6 +40,10 @@ def _collectives():
     agree(dist.group.WORLD, "a layer", {"rows": 3, "dtype": torch.float32})
     with pytest.raises(ValueError, match="same rows on every rank; got 3 on ranks 0, 1, 3; 5 on"):
         agree(dist.group.WORLD, "a layer", {"dtype": "alike", "rows": 5 if rank == 2 else 3})
+    for rows in range(50):  # As batches of varying length do.
+        agree(dist.group.WORLD, "a layer", {"rows": rows})
+    dist.barrier()
+    assert dist.group.WORLD.get_group_store().num_keys() < 30
 
 
 def test_collectives_and_agreement():

@@ -161,6 +161,7 @@ def test_quantized_weights(name, training):
         assert_near(*(run(each, recipe, randn(139, 40), SIZES) for each in (layer, Loop(layer))))
 
 
+@pytest.mark.backend
 @pytest.mark.parametrize("single", [False, True])
 def test_microbatches_accumulate_in_main_grad(single):
     layer, plain = (
@@ -228,18 +229,26 @@ def test_a_checkpoint_and_a_compiled_graph_equal_eager_whatever_the_routing():
     assert_equal(traced.state_dict(), eager.state_dict())
 
 
-@pytest.mark.backend
-@pytest.mark.parametrize(("name", "more"), [("block", 0), ("current", 6), ("row", 6)])
-def test_launches_do_not_grow_with_the_experts(name, more, monkeypatch):
-    if not dispatch.current().interpreted:
-        pytest.skip("it counts the interpreter's launches")
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="it counts the interpreter's launches")
+@pytest.mark.parametrize(("name", "count"), [("block", 7), ("current", 13), ("row", 13)])
+def test_launches_do_not_grow_with_the_experts(name, count, monkeypatch):
     launches = []
     monkeypatch.setattr("narrowcast_backends.interpreter._interpret", lambda *a: launches.append(a))
     for groups, single in (2, False), (50, False), (50, True):
         layer = te.GroupedLinear(groups, 17, 19, bias=False, single_grouped_weight=single)
         launches.clear()
-        run(layer, name, randn(groups, 17), on_device([1] * groups))
-        assert len(launches) == 7 + more  # The slabs, three quantizers and three products.
+        with dispatch.using(dispatch.Dispatcher("cuda", "sm90")):
+            run(layer, name, randn(groups, 17), on_device([1] * groups))
+        assert len(launches) == count
+
+
+def test_no_layer_returns_a_view_on_which_fsdp_would_lose_its_hook():
+    x = randn(4, 2, 32, grad=True)
+    with quantized("current"):
+        outputs = [te.MoE(32, 8, 2, 1)(x)[0], te.GroupedLinear(1, 32, 8)(x, [8])]
+        outputs += [te.RMSNorm(32)(x), te.TransformerLayer(32, 32, 2, hidden_dropout=0)(x)]
+    assert not any(y._is_view() for y in outputs)
+    sum(y.mul_(2).sum() for y in outputs).backward()
 
 
 def test_padding():

@@ -17,6 +17,7 @@ from typing import Any
 import torch.distributed as dist
 
 _rounds: MutableMapping[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
+_spent: MutableMapping[Any, dict[str, tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
 def _timeout(group: Any) -> float:
@@ -68,6 +69,12 @@ def exchange(
                     "recipe and with the same shapes"
                 )
         time.sleep(min(max(waited / 8, 1e-4), 1))
+    # Every rank has now read the round before.
+    spent = _spent.setdefault(group, {})
+    for key in spent.get(topic, ()):
+        store.delete_key(key)
+    shared = (f"{folder}/count", f"{folder}/done") if group.rank() == 0 else ()
+    spent[topic] = keys[group.rank()], alike, *shared
     if store.add(alike, 0) == size:
         return [json.loads(text)] * size
     return [json.loads(value) for value in store.multi_get(keys)]

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from narrowcast.torch import _experts, _functional
 from narrowcast.torch._autocast import active_key, state_width
-from narrowcast.torch._layer_host import as_rows, is_real
+from narrowcast.torch._layer_host import as_rows, is_real, shaped
 from narrowcast.torch._upload import Mirror
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
@@ -107,4 +107,4 @@ def grouped(
     )
     if keeper is not None and key and (used := codes or cached):
         keeper._keep_weights(key, used)
-    return y if x.dim() == 2 else y.view(*x.shape[:-1], y.shape[1])  # type: ignore[no-any-return]
+    return y if x.dim() == 2 else shaped(y, *x.shape[:-1], y.shape[1])

@@ -29,6 +29,7 @@ from narrowcast_core.ops.quantize import STATE, Quantize
 
 _PLAIN = Tensor, torch.nn.Parameter
 _Quantizes = Quantize | GroupedQuantize
+_reshape = torch.ops.aten._unsafe_view.default
 _OPS: dict[str, Op] = {}
 
 
@@ -50,6 +51,11 @@ def as_rows(x: Tensor) -> Tensor:
 def own(y: Tensor) -> Tensor:
     """As an autograd function's result. If that were a view, it could not be changed in place."""
     return y.detach() if y._is_view() else y
+
+
+def shaped(y: Tensor, *shape: int) -> Tensor:
+    """A result that nothing else holds, reshaped. FSDP would lose its hook on a view's `+=`."""
+    return _reshape(y, shape)  # type: ignore[no-any-return]
 
 
 def refuse_second_derivative() -> None:

@@ -18,6 +18,7 @@ from narrowcast.torch._layer_host import (
     own,
     refuse_second_derivative,
     run_pass,
+    shaped,
 )
 from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
 from narrowcast_backends import dispatch
@@ -265,7 +266,7 @@ def layer(
     else:
         y = _run_forward(call, (rows, *parameters), codes)[0]
     if x.dim() != 2:
-        y = y.view(*_leading_axes(core.form, x), y.shape[1])
+        y = shaped(y, *_leading_axes(core.form, x), y.shape[1])
     return y, cached if cache else None
 
 

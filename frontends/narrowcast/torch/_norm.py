@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import dtype_name
-from narrowcast.torch._layer_host import LAYER_HOST, as_rows, own, refuse_second_derivative
+from narrowcast.torch._layer_host import LAYER_HOST, as_rows, own, refuse_second_derivative, shaped
 from narrowcast_core.host import Arrays
 from narrowcast_core.numerics.norms import Norm
 from narrowcast_core.ops.norm import Normalize, NormGradient
@@ -48,4 +48,4 @@ def normalize(
     ops = _ops((norm[0], float(norm[1]), norm[2]), dtype, *wanted)
     rows = as_rows(x)
     y: Tensor = _Norm.apply(rows, gain, shift, ops)  # type: ignore[no-untyped-call]
-    return y if x.dim() == 2 else y.view(x.shape)
+    return y if x.dim() == 2 else shaped(y, *x.shape)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrowcast.torch import _functional, _routing, router
 from narrowcast.torch._host import HOST, resolve_device
-from narrowcast.torch._layer_host import as_rows, own
+from narrowcast.torch._layer_host import as_rows, own, shaped
 from narrowcast.torch.distributed._experts import ExpertShare
 from narrowcast.torch.module._arguments import resolve_dtype
 from narrowcast.torch.module._composite import child_name
@@ -41,7 +41,7 @@ class _Logits(torch.autograd.Function):
         return g @ weight.to(dtype) if dx else None, g.T @ x.to(dtype) if dw else None
 
 
-@torch.compiler.allow_in_graph
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _logits(x: Tensor, weight: Tensor) -> Tensor:
     return _Logits.apply(x, weight)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -209,4 +209,4 @@ class MoE(Leaf):
         else:
             rows, probs = _routing.spread(x, slots, x.shape[0] * self.topk, probs)
             y = _routing.collect(experts(rows, counts, probs, is_first_microbatch), slots)[0]
-        return y.view(inp.shape), self._aux_loss(logits)
+        return shaped(y, *inp.shape), self._aux_loss(logits)

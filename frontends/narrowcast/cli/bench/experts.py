@@ -50,7 +50,7 @@ def workload(
         weights = list(layer(False).parameters())
 
         def run(x: Tensor) -> Tensor:
-            return torch.cat(list(map(functional.linear, x.split(listed), weights)))  # type: ignore[no-untyped-call]
+            return torch.cat(list(map(functional.linear, x.split(listed), weights)))
 
         return training(_Experts(weights, run), x, g, contextlib.nullcontext, False)
 
