@@ -25,7 +25,7 @@ def encoder(tmp_path, monkeypatch):
 
 
 def test_it_learns_in_fp8(encoder, capsys):
-    encoder("--recipe current --emulate --batch-size 16 --epochs 2")
+    encoder("--recipe current --emulate --batch-size 16 --epochs 2 --fsdp")
     printed = capsys.readouterr().out
     assert "f8_e4m3" in printed
     first, last, validation = map(float, re.findall(r"loss (\S+),", printed))

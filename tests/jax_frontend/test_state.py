@@ -1,7 +1,5 @@
 """Delayed state, which comes back as its own gradient."""
 
-import gc
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -58,9 +56,7 @@ USES = {
 
 @pytest.mark.parametrize("way", USES)
 @pytest.mark.parametrize("order", ["grad", "jit of grad", "grad of jit"])
-def test_several_uses_combine_by_maximum(way, order, request):
-    gc.freeze()  # The check for leaks collects garbage after every trace.
-    request.addfinalizer(gc.unfreeze)
+def test_several_uses_combine_by_maximum(way, order):
     loss = jax.jit(USES[way]) if order == "grad of jit" else USES[way]
     gradient = jax.jit(jax.grad(loss)) if order == "jit of grad" else jax.grad(loss)
     with jax.check_tracer_leaks(order == "jit of grad"):
