@@ -305,10 +305,28 @@ def compiled_llama():
     assert_alike(*runs)
 
 
-def test_a_converted_llama_trains_and_is_exported_as_if_unsharded():
+def mixtral():
+    """Three experts, so that ranks hold different numbers of them."""
+    from export_formats import TOKENS, build
+
+    runs = []
+    for sharded in False, True:
+        model = te.convert(build("mixtral", 32, 32, num_local_experts=3), RECIPES["delayed"])
+        for part in (model.model.layers[0], model.model, model) if sharded else ():
+            fully_shard(part)
+        optimizer = sgd(model)
+        for _ in range(2):
+            model(TOKENS, labels=TOKENS).loss.backward()
+            optimizer.step()
+        refit = {key: x.float() for key, x in te.export.named_tensors(model)}
+        runs.append([whole_state(model), refit])
+    assert_alike(*runs)
+
+
+def test_converted_models_train_and_are_exported_as_if_unsharded():
     if not importlib.util.find_spec("transformers"):
         pytest.skip("needs transformers")
-    ranks.run(1, compiled_llama)
+    ranks.run(1, in_turn, "compiled_llama", "mixtral")
 
 
 def traffic(name, kind):

@@ -123,13 +123,6 @@ def test_experts_and_routers(tmp_path, out, run):
     want = weights_in(out)[f"{mlp}.experts.1.down_proj"]
     assert_equal(loaded.get_submodule(mlp).experts.down_proj[1].data, want)
 
-    stacked = write(tmp_path / "stacked", config_in(tmp_path / "apart"), moe.state_dict())
-    report = run(stacked, out, "--force")
-    assert report["left"].keys() == {*left, f"{mlp}.experts"}
-    assert "stacked experts are not quantized" in report["warnings"][0]
-    key = f"{mlp}.experts.gate_up_proj"
-    assert_equal(tensors_in(out)[key], moe.state_dict()[key])
-
 
 def test_stacked_experts_under_older_names(tmp_path, out, run):
     build("granitemoe", width=16, inner=16, num_local_experts=2).save_pretrained(tmp_path / "moe")

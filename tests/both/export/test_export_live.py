@@ -172,18 +172,6 @@ def test_other_writers_checkpoints(block, leaf, scale, fnuz, tmp_path, request):
     )
 
 
-def test_experts_are_loaded_in_high_precision(tmp_path):
-    moe = build("mixtral", width=16, inner=16, num_local_experts=11)
-    moe.save_pretrained(tmp_path / "moe")
-    out = export.quantize_checkpoint(tmp_path / "moe", tmp_path / "out").out
-    with pytest.warns(export.ExportWarning, match="held in high precision"):
-        model = export.from_pretrained(out)
-    want = weights_in(out)["model.layers.0.block_sparse_moe.experts.10.w3"]
-    assert_equal(model.model.layers[0].mlp.experts.gate_up_proj[10, 16:].data, want)
-    left = export.quantization_config(model)["ignored_layers"]
-    assert {name.rpartition(".")[2] for name in left} == {"experts", "gate", "lm_head"}
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._autocast import get_default_recipe
-from narrowcast.torch._convert import layers, llama, selection, weights
+from narrowcast.torch._convert import experts, layers, llama, selection, weights
 from narrowcast.torch._convert.binding import Binding, bind, binding_for, unbind
 from narrowcast.torch._convert.layers import Converted
 from narrowcast.torch._convert.report import Report
@@ -38,7 +38,8 @@ def convert(
     disabled one, overrides the recipe. Converting again replaces both the recipe and `skip`.
 
     Args:
-        model: a Hugging Face model's output head is left alone.
+        model: a Hugging Face model's experts are converted too. Its output head and its routers
+            are left alone.
         recipe: by default, `get_default_recipe()`.
         skip: the layers to leave: globs such as "down_proj" or "layers.0.*", compiled regular
             expressions, or predicates of `(name)` or `(name, layer)`; one, or several.
@@ -79,7 +80,7 @@ def convert(
         _reclass(module, new)
     for module in names:
         _rebind(module, binding, module in chosen, module in above)
-        if isinstance(module, layers.ConvertedLinear):
+        if isinstance(module, layers.ConvertedLinear | experts.ConvertedExperts):
             module._narrowcast_name = names[module][0]
     weights.quantize(matrices, storing)
     if report:

@@ -14,7 +14,7 @@ from narrowcast.torch._convert.layers import Converted, ConvertedLinear, stock_c
 from narrowcast.torch.tensor._tensor import QuantizedTensor, local
 
 _FAMILIES = "Llama", "Mistral", "Ministral", "Qwen2", "Qwen3"
-_GATED = {
+GATED = {
     "SiLU": "swiglu",
     "SiLUActivation": "swiglu",
     "GELUTanh": "geglu",
@@ -58,7 +58,7 @@ def obstacle(decoder: Any, key: str | None = None) -> str | None:
     mlp, norm = decoder.mlp, decoder.post_attention_layernorm
     if not _is_stock(type(norm), "RMSNorm") or not _is_stock(type(mlp), "MLP"):
         return "the norm or the MLP is not the stock one"
-    if type(mlp.act_fn).__name__ not in _GATED:
+    if type(mlp.act_fn).__name__ not in GATED:
         return f"{type(mlp.act_fn).__name__} has no fused form"
     for name in _PROJECTIONS:
         if not isinstance(getattr(mlp, name), ConvertedLinear):
@@ -124,6 +124,6 @@ class FusedDecoder(Converted):
             None if gate.bias is None else [gate.bias, up.bias],
             down.weight,
             down.bias,
-            _GATED[type(mlp.act_fn).__name__],
+            GATED[type(mlp.act_fn).__name__],
             _functional.Norm("rmsnorm", norm.weight, None, norm.variance_epsilon),
         )

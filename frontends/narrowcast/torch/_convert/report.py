@@ -12,7 +12,7 @@ class Report:
     """
     Attributes:
         recipe: the recipe that was bound.
-        converted: the linear layers that it quantizes.
+        converted: the linear layers that it quantizes. A stack of experts counts as one.
         left: the other linear layers, each with the reason.
         fused: the decoder layers whose norm and MLP run as one.
         unfused: the other Llama-family decoder layers, each with the reason.

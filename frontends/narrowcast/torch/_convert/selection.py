@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn import Module
 from torch.nn.utils.parametrize import ParametrizationList, is_parametrized
 
+from narrowcast.torch._convert import experts
 from narrowcast.torch._convert.layers import (
     Converted,
     ConvertedConv1D,
@@ -28,6 +29,11 @@ Rule: TypeAlias = str | re.Pattern[str] | Callable[[str], Any] | Callable[[str, 
 Skip: TypeAlias = Rule | Iterable[Rule] | None
 Names: TypeAlias = dict[Module, list[str]]
 """Each module's names; a shared one has several."""
+
+_ROUTER = re.compile(
+    r"(^|\.)(gate|shared_expert_gate|\w*router\w*)(\.(wg|layer|classifier|proj))?$"
+)
+_IN_EXPERTS = *experts.STACKS, "gate_proj", "up_proj"
 
 
 def names_in(model: Module) -> Names:
@@ -55,16 +61,34 @@ def is_linear(module: Module) -> bool:
     return isinstance(module, (nn.Linear, *_conv1d())) or is_native(module)
 
 
-def mixin_for(layer: Module) -> type[ConvertedLinear]:
+def is_layer(module: Module) -> bool:
+    """Whether it is either converted or reported as left."""
+    return is_linear(module) or experts.is_stacked(module)
+
+
+def is_router(name: str) -> bool:
+    return bool(_ROUTER.search(name))
+
+
+def mixin_for(layer: Module) -> type[Converted]:
+    if experts.is_stacked(layer):
+        return experts.ConvertedExperts
     return ConvertedLinear if isinstance(layer, nn.Linear) else ConvertedConv1D
+
+
+def _spellings(module: Module, own: list[str]) -> list[str]:
+    """Stacked experts also answer to the names of their projections."""
+    leaves = _IN_EXPERTS if experts.is_stacked(module) else ()
+    return own + [f"{name}.{leaf}".lstrip(".") for name in own for leaf in leaves]
 
 
 def _by_pattern(pattern: str | re.Pattern[str], names: Names) -> set[Module]:
     """A glob is tried from the model's root and, if that finds nothing, from any dot."""
+    names = {module: _spellings(module, own) for module, own in names.items()}
     kind, among = "module", list(names)
     if isinstance(pattern, re.Pattern):
         tests: list[Callable[[str], Any]] = [pattern.search]
-        kind, among = "linear layer", list(filter(is_linear, names))
+        kind, among = "linear layer", list(filter(is_layer, names))
     else:
         tests = [
             lambda name: fnmatchcase(f"{name}.", f"{pattern}.*"),
@@ -97,11 +121,16 @@ def _by_predicate(predicate: Callable[..., Any], names: Names) -> set[Module]:
     # Other libraries' filters take (module, name). One that compares names would match nothing.
     if count == 2 and {"name", "fqn"} & set(list(inspect.signature(predicate).parameters)[1:2]):
         raise TypeError(f"a skip predicate takes (name, layer), the name first; got {predicate!r}")
-    return {
-        layer
-        for layer in filter(is_linear, names)
-        if any(predicate(*(name, layer)[:count]) for name in names[layer])
-    }
+
+    def holds(layer: Module) -> bool:
+        return any(predicate(*(name, layer)[:count]) for name in names[layer])
+
+    found = set(filter(holds, filter(is_linear, names)))
+    for layer in filter(experts.is_stacked, names):
+        if not experts.obstacle(layer):
+            with experts.with_features(layer):
+                found.update(filter(holds, [layer]))
+    return found
 
 
 def _skipped(skip: Skip, names: Names) -> set[Module]:
@@ -145,21 +174,29 @@ def _spared_by(parent: Any) -> Iterator[tuple[Module, str]]:
         for name, child in parent.named_children():
             if name in parent.adapter_layer_names:
                 yield child, "an adapter, too narrow to gain"
+    if "experts" in parent._modules or any(map(experts.is_stacked, parent.children())):
+        for name, child in parent.named_children():
+            if is_router(name):
+                yield child, "a router"
 
 
 def _obstacle(layer: Module) -> str | None:
     """Why converting this layer would change what it means."""
     if isinstance(layer, Scaled):
         return None
-    stock = stock_class(layer)
-    if stock.forward not in (nn.Linear.forward, *(known.forward for known in _conv1d())):
+    stock, stacked = stock_class(layer), experts.is_stacked(layer)
+    if stacked:
+        if reason := experts.obstacle(layer):
+            return reason
+    elif stock.forward not in (nn.Linear.forward, *(known.forward for known in _conv1d())):
         return f"{stock.__name__} has its own forward"
     if has_own_forward(layer):
         return "its forward has been replaced"
     if stock.get_extra_state is not Module.get_extra_state:
         return f"{stock.__name__} has its own extra state"
     # Computing a parametrized weight may change the layer, as a spectral norm's does.
-    weight: Any = next(layer.parameters(), None) if is_parametrized(layer) else layer.weight
+    indirect = stacked or is_parametrized(layer)
+    weight: Any = next(layer.parameters(), None) if indirect else layer.weight
     if nn.parameter.is_lazy(weight):
         return "it is lazy; run the model once first"
     if not is_known(weight) or next(layer.parameters(), None) is None:
@@ -170,9 +207,9 @@ def _obstacle(layer: Module) -> str | None:
 
 
 def choose(names: Names, skip: Skip) -> dict[Module, str | None]:
-    """For each linear layer, why it is left, or None to convert it."""
+    """For each linear layer and each stack of experts, why it is left, or None to convert it."""
     spared = dict.fromkeys(_skipped(skip, names), "matched by skip")
     for parent in names:
         for part, reason in _spared_by(parent):
             spared = dict.fromkeys(part.modules(), reason) | spared
-    return {layer: spared.get(layer) or _obstacle(layer) for layer in filter(is_linear, names)}
+    return {layer: spared.get(layer) or _obstacle(layer) for layer in filter(is_layer, names)}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 from torch.nn import Module, Parameter
 
+from narrowcast.torch._convert.experts import is_stacked
 from narrowcast.torch._convert.layers import ConvertedConv1D
 from narrowcast.torch._convert.selection import Names, is_native, mixin_for
 from narrowcast.torch._model_init import Storing
@@ -41,6 +42,9 @@ def choose(
             holders[id(parameter)].append((module, key))
     matrices, kept = {}, {}
     for layer in filter(chosen.__contains__, names):
+        if is_stacked(layer):
+            kept[names[layer][0]] = "a stack of experts' weights cannot be held as codes"
+            continue
         for key, layout in _layouts(layer, names[layer][0], storing).items():
             weight = layer._parameters.get(key)
             if weight is None:

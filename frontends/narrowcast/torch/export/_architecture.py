@@ -1,6 +1,7 @@
 """What transformers knows of a model: its class, and which parameter a stored tensor is."""
 
 import copy
+import functools
 import re
 import sys
 from typing import Any, NamedTuple
@@ -58,7 +59,8 @@ def build(content: dict[str, Any], **options: Any) -> Any:
             if isinstance(depth := part.get("num_hidden_layers"), int) and depth > MAX_LAYERS:
                 raise ValueError(f"num_hidden_layers is {depth}; the limit is {MAX_LAYERS}")
     try:
-        config = library.CONFIG_MAPPING[kind].from_dict(content)
+        config_class = library.CONFIG_MAPPING[kind]
+        config = config_class.from_dict(config_class._decode_special_floats(content))
         named = getattr(library, next(iter(config.architectures or ()), ""), None)
         if isinstance(named, type) and issubclass(named, library.PreTrainedModel):
             return named._from_config(config, **options)  # type: ignore[attr-defined]
@@ -85,19 +87,31 @@ class Target(NamedTuple):
     pattern: str | None = None
 
 
+def _unsharded(module: Module) -> Any:
+    """A shallow copy without `fully_shard`'s classes, for which transformers has no rules."""
+    if not any(map(is_pretrained, module.modules())):
+        return module
+    kind = type(module)
+    bare: Module = object.__new__(kind.__bases__[-1] if kind.__name__.startswith("FSDP") else kind)
+    inside = {key: part and _unsharded(part) for key, part in module._modules.items()}
+    vars(bare).update(vars(module), _modules=inside)
+    return bare
+
+
 class Renamer:
     """Checkpoints keep the names of the release that wrote them; transformers maps those."""
 
     def __init__(self, model: Module) -> None:
         own = (*model.named_parameters(remove_duplicate=False), *model.named_buffers())
         self._names = {own_name(name): True for name, _ in own}
+        self._model = model
         self._rules: tuple[list[Any], list[Any]] | None = None
         if is_pretrained(model):
             _transformers()
             from transformers.conversion_mapping import get_model_conversion_mapping
             from transformers.core_model_loading import WeightConverter
 
-            rules = get_model_conversion_mapping(model)  # type: ignore[arg-type]
+            rules = get_model_conversion_mapping(_unsharded(model))
             self._prefix: Any = model.base_model_prefix
             self._rules = (
                 [rule for rule in rules if not isinstance(rule, WeightConverter)],
@@ -114,3 +128,22 @@ class Renamer:
             return Target(stored)
         converter = next((rule for rule in self._rules[1] if pattern in rule.source_patterns), None)
         return Target(name, converter, pattern)
+
+    @functools.cached_property
+    def _reversed(self) -> list[Any]:
+        """Those that transformers saves a new model by."""
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import PrefixChange, WeightRenaming
+
+        rules = get_model_conversion_mapping(_unsharded(self._model), add_legacy=False)
+        return [
+            rule.reverse_transform()
+            for rule in reversed(rules)
+            if isinstance(rule, WeightRenaming) and not isinstance(rule, PrefixChange)
+        ]
+
+    def backwards(self, name: str) -> str:
+        """From a Hugging Face model's name towards its checkpoints'. Nothing is split or joined."""
+        for rule in self._reversed:
+            name = rule.rename_source_key(name)[0]
+        return name

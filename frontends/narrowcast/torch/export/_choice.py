@@ -10,7 +10,9 @@ from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._convert import layers, selection
+from narrowcast.torch._convert.selection import is_router
 from narrowcast.torch.export._architecture import Renamer, is_pretrained, natural
+from narrowcast.torch.export._experts import Unstacking
 from narrowcast.torch.export._formats import BLOCK, MODELOPT, TRANSFORMERS, VLLM, Format
 from narrowcast.torch.export._wrappers import own_name
 
@@ -30,9 +32,6 @@ _FUSED = (
 _PROJECTION = re.compile(
     r"(^|\.)((q|k|v|o|qkv|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[123qkv])$"
 )
-_ROUTER = re.compile(
-    r"(^|\.)(gate|shared_expert_gate|\w*router\w*)(\.(wg|layer|classifier|proj))?$"
-)
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|projector")
 _EXPERT = re.compile(r"\.experts\.\d+\.")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(?!\d)")
@@ -40,17 +39,13 @@ _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_positions|\w*embeddings?|wte
 _LIKE_EMBEDDING = re.compile(r"emb|(^|\.)shared$")
 _HEAD = re.compile(r"(^|\.)(\w*head|output|score|classifier)$")
 UNKNOWN = "not known to be a linear layer"
-STACKED = "its experts are stacked in one tensor"
+STACKED = "its experts are stacked in one tensor, and have no known names one by one"
 MISSING = "the checkpoint has no weight of this name"
 CONV1D = "it is a Conv1D, which the FP8 readers do not replace"
 
 
 class ExportWarning(UserWarning):
     """The result follows its format, but is not all that was meant, or not for every reader."""
-
-
-def is_router(name: str) -> bool:
-    return bool(_ROUTER.search(name))
 
 
 def stacked_experts(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
@@ -98,6 +93,7 @@ def _linear_layers(model: Any) -> dict[str, str | None]:
     return {
         own_name(name): reason or why(layer, own_name(name))
         for layer, reason in selection.choose(names, ()).items()
+        if selection.is_linear(layer)
         for name in names[layer]
     }
 
@@ -152,6 +148,15 @@ class Choice:
         self.quantized.pop(name, None)
         self.left.setdefault(name, reason)
 
+    def as_stored(self, names: Unstacking) -> "Choice":
+        """From one that is by the model's own names."""
+        own = {names.layer(name): name for name in self.left}
+        return Choice(
+            {names.layer(name): shape for name, shape in self.quantized.items()},
+            {stored: self.left[name] for stored, name in own.items()},
+            renamed=own | names.modules(),
+        )
+
 
 def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Choice:
     choice = Choice(left=stacked_experts(shapes))
@@ -177,6 +182,10 @@ def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Ch
             continue
         else:
             reason = _by_name(name)
+            if _EXPERT.search(name) and target.converter is not None:
+                choice.renamed[name.rsplit(".", 2)[0]] = target.name.rpartition(".")[0]
+            elif own in modules:
+                choice.renamed[name] = own
         if reason:
             choice.left[name] = reason
             strays |= reason == UNKNOWN
@@ -208,15 +217,16 @@ def choose(
     """`shapes` are those of the stored tensors. Without a model, their names decide.
 
     If no name is known, `guess` takes the matrices for linear layers' weights. If any weights are
-    `held` as codes already, no others are quantized.
+    `held` as codes already, no others are quantized, but for experts that could not have been.
     """
     choice = _classify(shapes, model)
     if guess and not choice.quantized:
         for name in [name for name, reason in choice.left.items() if reason == UNKNOWN]:
             del choice.left[name]
             choice.quantized[name] = shapes[f"{name}.weight"]
+    stacked = not any(map(_EXPERT.search, held))
     for name in list(choice.quantized) if held else ():
-        if f"{name}.weight" not in held:
+        if f"{name}.weight" not in held and not (stacked and _EXPERT.search(name)):
             choice.leave(name, "training kept it in high precision")
     names = [*choice.left, *choice.quantized]
     for pattern in skip if names else ():
@@ -225,10 +235,12 @@ def choose(
     return _settled(choice, form)
 
 
-def choose_live(shapes: Mapping[str, tuple[int, ...]], model: Module, form: Format) -> Choice:
-    """The same for a model in memory, by its own names."""
+def choose_live(
+    shapes: Mapping[str, tuple[int, ...]], model: Module, form: Format, experts: Iterable[str]
+) -> Choice:
+    """The same for a model in memory, by its own names. `experts` are the layers in its stacks."""
     choice = Choice(left=stacked_experts(shapes))
-    for name, reason in _linear_layers(model).items():
+    for name, reason in (_linear_layers(model) | {key: _by_name(key) for key in experts}).items():
         if reason is None and (shape := shapes.get(f"{name}.weight".removeprefix("."))):
             choice.quantized[name] = shape
         else:
@@ -244,7 +256,7 @@ def _settled(choice: Choice, form: Format) -> Choice:
         if reason := "its weight is empty" if 0 in shape else form.obstacle(shape[1]):
             choice.leave(name, reason)
     # Engines hold a fused layer in one format, and all of a layer's experts too.
-    spoiled = {_EXPERT.split(name)[0] for name in choice.left if _EXPERT.search(name)}
+    spoiled = _with_experts_left(choice)
     stored = {name: reason for name, reason in choice.left.items() if reason != MISSING}
     for name in list(choice.quantized):
         if _EXPERT.search(name) and _EXPERT.split(name)[0] in spoiled:
@@ -253,7 +265,16 @@ def _settled(choice: Choice, form: Format) -> Choice:
             choice.leave(
                 name, f"engines fuse it with {others[0].rpartition('.')[2]}, which is left"
             )
-    for parent in sorted(spoiled):
+    return listing_experts(choice)
+
+
+def _with_experts_left(choice: Choice) -> set[str]:
+    return {_EXPERT.split(name)[0] for name in choice.left if _EXPERT.search(name)}
+
+
+def listing_experts(choice: Choice) -> Choice:
+    """Readers ask about a layer's experts as a whole, too."""
+    for parent in sorted(_with_experts_left(choice)):
         choice.leave(f"{parent}.experts", "its experts are left")
     return choice
 

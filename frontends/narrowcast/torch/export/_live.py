@@ -14,12 +14,13 @@ from torch.nn import Module
 
 from narrowcast.torch import _context
 from narrowcast.torch._autocast import active_key, active_source
-from narrowcast.torch._convert import llama, selection
+from narrowcast.torch._convert import experts, llama, selection
 from narrowcast.torch._convert.binding import binding_of
 from narrowcast.torch._functional import plain
 from narrowcast.torch._host import HOST, TorchHost, device_capabilities, dtype_name
 from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
+from narrowcast.torch.export._experts import Layer, Part, Unstacking
 from narrowcast.torch.export._formats import Format, check_rounding, named_recipe
 from narrowcast.torch.export._output import ShardWriter, check_destination, staged
 from narrowcast.torch.export._sharded import Gatherer
@@ -56,6 +57,7 @@ class _Product(NamedTuple):
     """Of a delayed scale: the module that keeps it, its row, and the columns that it needs."""
     peers: tuple[Any, ...] = ()
     """The layers that its tensor scale spans, if it is not stacked with them."""
+    as_trained: bool = True
 
     def stored(self, gatherer: Gatherer) -> Arrays:
         weight, *more = (gatherer.as_multiplied(layer.weight) for layer in self.layers.values())
@@ -132,22 +134,55 @@ def _alone(name: str, layer: Any, recipe: Recipe | None) -> _Product | None:
     return _planned({name: layer}, device_capabilities(weight.device).admit(setting), layer)
 
 
-def _as_trained(modules: dict[str, Module], recipe: Recipe | None) -> list[_Product]:
+def _refusal(name: str, reason: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"training quantizes {name!r}, but an engine cannot take its codes: {reason}. "
+        "Leave it out with convert's skip"
+    )
+
+
+def _grouped(
+    name: str, module: Any, recipe: Recipe | None, names: Unstacking
+) -> Iterator[_Product]:
+    """Each expert's two products. A gate that ends inside a block is quantized on its own."""
+    if (setting := _setting(module, recipe)) is None:
+        return
+    for i, (key, label) in enumerate(module._product_names().items()):
+        if (matrices := names.stacks.get(f"{name}.{key}")) is None:
+            raise _refusal(name, _choice.STACKED)
+        plan = device_capabilities(module.down_proj.device).admit(setting.for_layer(label))
+        high = plan.fprop.rhs.block[0] or 1
+        for expert, layers in enumerate(matrices):
+            product = _planned(
+                layers, plan, module, TENSORS * (i * len(matrices) + expert) + WEIGHT
+            )
+            if any(layer.weight.top % high for layer in layers.values()):
+                for each, layer in layers.items():
+                    yield product._replace(layers={each: layer}, as_trained=False)
+            else:
+                yield product
+
+
+def _as_trained(
+    modules: dict[str, Module], recipe: Recipe | None, names: Unstacking
+) -> list[_Product]:
     products: list[_Product] = []
     taken: set[str] = set()
     for name, module in modules.items():
         if isinstance(module, llama.FusedDecoder):
             products += _fused(name, module, recipe)
             taken.update(layer for product in products[-2:] for layer in product.layers)
+        elif isinstance(module, experts.ConvertedExperts):
+            products += _grouped(name, module, recipe, names)
         elif name not in taken and selection.is_linear(module):
             products += filter(None, [_alone(name, module, recipe)])
     return products
 
 
 def _obstacle(name: str, layer: Any, form: Format) -> str | None:
-    if not isinstance(layer, nn.Linear) and not selection.is_native(layer):
+    if not isinstance(layer, nn.Linear | Layer) and not selection.is_native(layer):
         return _choice.CONV1D
-    if _choice.is_router(name):
+    if selection.is_router(name):
         return "engines keep a router in high precision"
     return form.obstacle(layer.weight.shape[1])
 
@@ -160,43 +195,50 @@ class _View:
         self.gatherer = Gatherer(model)
         given = None if recipe is None else named_recipe(recipe)
         modules = {own_name(name): module for name, module in model.named_modules()}
-        self.others = dict(_saved_tensors(model))
+        names = Unstacking(model)
+        self.others = dict(_unstacked(model, names))
         shapes = {name: tuple(tensor.shape) for name, tensor in self.others.items()}
-        self.products = _as_trained(modules, given)
+        self.products = _as_trained(modules, given, names)
         if self.products:
             forms = {Format.of(each.cast, layout, "this model") for each in self.products}
             if len(forms) > 1:
                 schemes = " and ".join(sorted(form.scheme for form in forms))
                 raise UnsupportedError(f"this model mixes {schemes} scales; an engine takes one")
             self.form = forms.pop()
-            self.choice = self._describe(modules, shapes)
+            self.choice = self._describe(modules | names.layers, shapes)
         elif given is None:
             raise ValueError("this model has no recipe and no quantized weight; pass recipe=")
         else:
             cast = check_rounding(given.plan().fprop.rhs).standalone()
             self.form = Format.of(cast, layout, type(given).__name__)
-            self.choice = _choice.choose_live(shapes, model, self.form)
-            self._plan_unconverted(modules, cast)
+            self.choice = _choice.choose_live(shapes, model, self.form, names.layers)
+            self._plan_unconverted(modules | names.layers, cast)
         for name in self.choice.quantized:
             self.others.pop(f"{name}.weight".removeprefix("."), None)
+        self.choice = self.choice.as_stored(names)
+        self.others = {names.key(name): tensor for name, tensor in self.others.items()}
+        self.products = [
+            each._replace(layers={names.layer(name): layer for name, layer in each.layers.items()})
+            for each in self.products
+        ]
 
-    def _describe(self, modules: dict[str, Module], shapes: dict[str, tuple[int, ...]]) -> Choice:
+    def _describe(self, modules: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> Choice:
         choice = Choice(left=_choice.stacked_experts(shapes))
         for product in self.products:
             for name, layer in product.layers.items():
                 if reason := _obstacle(name, layer, self.form):
-                    raise UnsupportedError(
-                        f"training quantizes {name!r}, but an engine cannot take its codes: "
-                        f"{reason}. Leave it out with convert's skip"
-                    )
+                    raise _refusal(name, reason)
                 choice.quantized[name] = tuple(layer.weight.shape)
         for name, module in modules.items():
-            routes = _choice.is_router(name) and f"{name}.weight" in shapes
-            if name not in choice.quantized and (routes or selection.is_linear(module)):
+            if name not in choice.quantized and (
+                isinstance(module, Layer)
+                or selection.is_linear(module)
+                or (selection.is_router(name) and f"{name}.weight" in shapes)
+            ):
                 choice.left[name] = "it is not converted"
-        return choice
+        return _choice.listing_experts(choice)
 
-    def _plan_unconverted(self, modules: dict[str, Module], cast: Cast) -> None:
+    def _plan_unconverted(self, modules: dict[str, Any], cast: Cast) -> None:
         """As the command would: layers that engines fuse share their tensor scale."""
         names = self.choice.quantized
         if not names:
@@ -218,6 +260,11 @@ class _View:
     def warn(self, *notes: str) -> None:
         """Of these, and of scales that vLLM will not keep apart."""
         groups = (each.layers for each in self.products if not each.peers)
+        if apart := [name for each in self.products if not each.as_trained for name in each.layers]:
+            notes += (
+                f"{_choice.some(apart)} are quantized apart, so their codes are not those of "
+                "training, where a block spans the end of the gate and the start of up",
+            )
         for note in *notes, *_choice.unshared(groups, self.form):
             warnings.warn(note, ExportWarning, stacklevel=3)
 
@@ -237,6 +284,11 @@ def _saved_tensors(model: Module) -> Iterator[tuple[str, Tensor]]:
         if not is_known(local(tensor)):
             raise UnsupportedError(f"{name!r} is a {type(tensor).__name__}; gather the model first")
         yield own_name(name), tensor
+
+
+def _unstacked(model: Module, names: Unstacking) -> Iterator[tuple[str, Tensor | Part]]:
+    yield from (item for item in _saved_tensors(model) if item[0] not in names.stacks)
+    yield from ((f"{name}.weight", layer.weight) for name, layer in names.layers.items())
 
 
 def _check_real(model: Module) -> None:

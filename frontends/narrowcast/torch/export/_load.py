@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import Module, Parameter
 
-from narrowcast.torch._convert import convert, selection, weights
+from narrowcast.torch._convert import convert, experts, selection, weights
 from narrowcast.torch._convert.binding import binding_of
 from narrowcast.torch._host import device_capabilities, dtype_name, resolve_device
 from narrowcast.torch.export import _architecture, _reading
@@ -74,14 +74,14 @@ def _matches(name: str, *patterns: Any) -> bool:
 
 def _gather(
     model: Module, slots: _Slots, reader: Reader
-) -> tuple[dict[str, Tensor | Quantized], set[str]]:
-    """A value for each of the model's tensors, on the CPU; and those that were stored as codes.
+) -> tuple[dict[str, Tensor | Quantized], dict[str, str]]:
+    """A value for each of the model's tensors, on the CPU; and a stored name of each coded one.
 
     They still are, unless transformers rearranges them, as it does to stack experts.
     """
     rename, found, unexpected = _architecture.Renamer(model), {}, []
     converters: dict[str, Any] = {}
-    coded = set()
+    coded = {}
     ignorable = getattr(model, "_keys_to_ignore_on_load_unexpected", ())
     for stored in sorted(reader.names(), key=_architecture.natural):
         name, converter, pattern = rename(stored)
@@ -89,7 +89,7 @@ def _gather(
             unexpected += [stored] * (not _matches(stored, _COMPUTED, ignorable))
             continue
         if reader.scale_of(stored):
-            coded.add(slots.first[name])
+            coded[slots.first[name]] = stored
         if converter is not None:
             own = converters.get(name) or converters.setdefault(name, copy.deepcopy(converter))
             lazy = partial(_read_values, reader, stored, slots.tensors[slots.first[name]].dtype)
@@ -131,14 +131,11 @@ def _gather(
     return values, coded
 
 
-def _holding_codes(model: Module, slots: _Slots, values: dict[str, Any]) -> dict[str, Quantized]:
+def _holding_codes(
+    convertible: set[Module], slots: _Slots, values: dict[str, Any]
+) -> dict[str, Quantized]:
     """The quantized values whose layers can run on them."""
-    reasons = selection.choose(selection.names_in(model), ())
-    able = {
-        layer
-        for layer, why in reasons.items()
-        if why is None and (isinstance(layer, nn.Linear) or selection.is_native(layer))
-    }
+    able = {x for x in convertible if isinstance(x, nn.Linear) or selection.is_native(x)}
     return {
         name: value
         for name, value in values.items()
@@ -174,8 +171,10 @@ def _load(
             raise UnsupportedError(f"{name!r} is a {type(tensor).__name__}; load before sharding")
     values, coded = _gather(model, slots, reader)
     devices = {name: home if x.is_meta else x.device for name, x in slots.tensors.items()}
-    held = {} if dequantize else _holding_codes(model, slots, values)
-    widened = sorted(coded - held.keys())
+    reasons = {} if dequantize else selection.choose(selection.names_in(model), ())
+    convertible = {layer for layer, why in reasons.items() if why is None}
+    held = _holding_codes(convertible, slots, values)
+    widened = sorted(coded.keys() - held.keys())
     if widened and not dequantize:
         warnings.warn(
             f"these weights are held in high precision, since only linear layers that convert "
@@ -183,13 +182,16 @@ def _load(
             ExportWarning,
             stacklevel=3,
         )
-    layers = {owner for name in held for owner, _ in slots.holders[name]}
+    stacked = set(filter(experts.is_stacked, convertible))
+    stacks = [name for name in widened if slots.holders[name][0][0] in stacked]
+    layers = {owner for name in (*held, *stacks) for owner, _ in slots.holders[name]}
     fresh: dict[str, Tensor] = {}
-    if held:
+    if layers:
         if recipe is None and (bound := binding_of(model)):
             recipe, emulate = bound.recipe, emulate or bound.emulate
-        recipe = recipe or Counter(map(_reading.recipe_for, held.values())).most_common(1)[0][0]
-        for device in {devices[name] for name in held}:
+        samples: Any = held.values() or [reader.read(coded[stacks[0]])]
+        recipe = recipe or Counter(map(_reading.recipe_for, samples)).most_common(1)[0][0]
+        for device in {devices[name] for name in (*held, *stacks)}:
             device_capabilities(device).admit(Setting.of(recipe, emulate))
         for name in list(held):
             del values[name]
@@ -233,6 +235,7 @@ def load_checkpoint(
     """Loads a quantized checkpoint into a model, and returns it. An error leaves it as it was.
 
     The layers that the checkpoint quantizes, and no others, are converted and hold its very codes.
+    Experts that the model stacks are converted too, but hold the codes' values.
     Parameters stay the same objects; those on "meta" get the default device. Under
     `torch.no_grad()` a weight gets only its forward copy.
 
@@ -282,7 +285,8 @@ def from_pretrained(
 ) -> Any:
     """Builds the Hugging Face model of a quantized checkpoint, in eval mode, and loads it.
 
-    It is never held in high precision. The other arguments are those of `load_checkpoint`.
+    Its quantized linear layers are never in high precision. The other arguments are those of
+    `load_checkpoint`.
 
     Args:
         dtype: of activations and unquantized weights. By default the config's, else bfloat16.

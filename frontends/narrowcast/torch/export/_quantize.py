@@ -17,6 +17,7 @@ from narrowcast.torch._functional import plain
 from narrowcast.torch._host import HOST, default_device, dtype_name
 from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
+from narrowcast.torch.export._experts import Unstacked
 from narrowcast.torch.export._formats import BLOCK, Format, weight_cast
 from narrowcast.torch.export._output import ShardWriter, check_destination, copy_companion, staged
 from narrowcast.torch.export._source import Location, Source
@@ -72,7 +73,7 @@ def _bands(weight: Tensor, device: torch.device) -> Iterator[Tensor]:
 
 
 class _Quantizer:
-    def __init__(self, source: Source, choice: Choice, cast: Cast) -> None:
+    def __init__(self, source: Unstacked, choice: Choice, cast: Cast) -> None:
         self._source, self._choice, self._cast = source, choice, cast
         self._device = default_device()
         self._maxima: dict[str, float] = {}
@@ -136,8 +137,8 @@ def _norm(x: Tensor) -> float:
     return float(torch.linalg.vector_norm(x, dtype=torch.float64))
 
 
-def _choose(source: Source, form: Format, skip: list[str]) -> tuple[Choice, list[str]]:
-    """Also the warnings."""
+def _choose(source: Source, form: Format, skip: list[str]) -> tuple[Unstacked, Choice, list[str]]:
+    """The tensors under the names that they are to have, the choice, and the warnings."""
     where = repr(str(source.folder))
     if source.quantization_config() or any(name.endswith(_SCALES) for name in source.entries):
         raise UnsupportedError(
@@ -150,19 +151,21 @@ def _choose(source: Source, form: Format, skip: list[str]) -> tuple[Choice, list
     except (UnsupportedError, ImportError) as error:
         unknown = isinstance(error, _architecture.UnknownModelError)
         notes.append(f"{error}, so the layers were chosen by their names alone")
-    shapes = {name: entry.shape for name, entry in source.entries.items()}
-    choice = _choice.choose(shapes, model, form, skip, source.held, guess=unknown)
+    tensors = Unstacked(source, model)
+    shapes = {name: entry.shape for name, entry in tensors.entries.items()}
+    choice = _choice.choose(shapes, model, form, skip, tensors.held, guess=unknown)
     if not choice.quantized:
         stored = [item for item in choice.left.items() if f"{item[0]}.weight" in shapes]
         notes += (f"{name!r}, for one, is left: {why}" for name, why in stored[-1:])
         raise UnsupportedError(
             "; ".join([f"{where} has no layer that engines take quantized", *notes])
         )
-    notes += _choice.unshared(([name] for name in choice.quantized if source.held), form)
-    return choice, [*notes, *_choice.cautions(choice, form)]
+    held = ([name] for name in choice.quantized if f"{name}.weight" in tensors.held)
+    notes += _choice.unshared(held, form)
+    return tensors, choice, [*notes, *_choice.cautions(choice, form)]
 
 
-def _shards(source: Source) -> Iterator[list[str]]:
+def _shards(source: Unstacked) -> Iterator[list[str]]:
     """The scaling state that training may have saved means nothing to an engine."""
     names = (name for name in source.entries if not name.endswith("_extra_state"))
     for _, group in itertools.groupby(names, lambda name: source.entries[name].shard):
@@ -202,11 +205,11 @@ def quantize_checkpoint(
     check_destination(out, force, [Path(source)] if os.path.isdir(source) else [])
     files = Source(source)
     path = check_destination(out, force, [files.folder, *files.files()])
-    choice, notes = _choose(files, form, [skip] if isinstance(skip, str) else list(skip))
+    tensors, choice, notes = _choose(files, form, [skip] if isinstance(skip, str) else list(skip))
     for note in notes:
         warnings.warn(note, ExportWarning, stacklevel=2)
 
-    quantize, layers, source_bytes = _Quantizer(files, choice, cast), [], 0
+    quantize, layers, source_bytes = _Quantizer(tensors, choice, cast), [], 0
     total = sum(math.prod(entry.shape) for entry in files.entries.values())
     hidden = None if progress else True
     with (
@@ -218,9 +221,9 @@ def quantize_checkpoint(
         for companion in files.companions():
             copy_companion(companion, folder / companion.relative_to(files.folder))
         writer = ShardWriter(folder)
-        for keys in _shards(files):
+        for keys in _shards(tensors):
             for key in keys:
-                tensor, name = files.read(key), key.removesuffix(".weight")
+                tensor, name = tensors.read(key), key.removesuffix(".weight")
                 if name != key and name in choice.quantized:
                     stored, error = quantize(name, tensor)
                     layers.append(Layer(name, tuple(tensor.shape), error))

@@ -157,7 +157,7 @@ class Scaled(torch.nn.Module):
 
         The weights may be those of modules inside, which are loaded later, or lie in later shards.
         """
-        names = [name for name, _ in self.named_parameters() if "weight" in name]
+        names = [name for name, x in self.named_parameters() if "weight" in name or x.dim() > 2]
         loaded = {name: state_dict[prefix + name] for name in names if prefix + name in state_dict}
         if prefix + scales.KEY in state_dict:
             self._awaited = frozenset(names)
