@@ -45,3 +45,32 @@ def test_a_refit_never_waits_for_the_gpu(name, stored):
         torch.cuda.set_sync_debug_mode("default")
     assert all(tensor.is_cuda for tensor in second.values())
     same_bytes(second, first)
+
+
+@pytest.mark.parametrize("name", ["delayed", "block"])
+def test_converted_experts_train_and_refit_without_waiting(name):
+    import narrowcast.torch as te
+    from export_formats import build, same_bytes
+    from support import STEADY
+    from torch_support import error
+
+    model = build("mixtral", dtype=torch.bfloat16, num_local_experts=8).cuda()
+    experts = model.model.layers[0].mlp.experts
+    x = torch.randn(515, 128, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    probs, index = torch.rand(len(x), 8, device="cuda").topk(2)
+    want = experts(x, index, probs)
+    te.convert(model, STEADY[name], emulate=True)
+
+    def step():
+        (y := experts(x, index, probs)).sum().backward()
+        return y, dict(te.export.named_tensors(model))
+
+    step()  # Compiles the kernels, and fits delayed scales.
+    _, first = step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y, second = step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert error(y, want) < 0.12
+    same_bytes(second, first)
