@@ -63,6 +63,7 @@ class Experts(Value):
     input_major: bool = False
     keep_input: bool = False
     keep_weight: bool = False
+    postponed: bool = False
     others: tuple[int, int] = 0, 0
     """The groups before and after these, which other devices run. The state has their rows too."""
 
@@ -81,6 +82,7 @@ class Experts(Value):
             (PLAIN, PLAIN, ActivationGradient(activation) if activation else PLAIN),
             TENSORS * self.others[0],
             held=(None, self.held[0]),
+            postponed=self.postponed,
             groups=self.groups,
         )
         if activation is None:
@@ -112,6 +114,18 @@ class Experts(Value):
             copies, state = whole.quantize_weights(host, w, state, key)
             codes += *copies.rows, *copies.cols
         return codes
+
+    def observe(
+        self, host: Host, operands: Arrays, weights: Sequence[Arrays], state: Array, key: Array
+    ) -> Array:
+        """The state, with the amaxes of a forward pass in high precision."""
+        (x, bias, probs, sizes), plain = operands, replace(self, plans=()).products[0]
+        groups, (first, *rest) = Groups(*host.run(_SLABS, sizes, x)), self.products
+        state = first.observe(host, groups, (x,), weights[0], state, key)
+        for second in rest:
+            h = plain.forward(host, groups, (x,), weights[0], bias, None, None)[0]
+            state = second.observe(host, groups, (h, None, probs), weights[1], state, key)
+        return state
 
     def forward(
         self,

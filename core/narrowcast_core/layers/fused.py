@@ -44,7 +44,8 @@ class Form(NamedTuple):
         activation: with one, there is a second product.
         residual: adds the input, which has the layer's dtype, to the output.
         stacked: the first weight comes in parts, each some of its rows. Its gradient comes whole.
-        input_major, keep_input, keep_weight: as for `Linear`. An MLP always keeps its weights.
+        input_major, keep_input, keep_weight, postponed: as for `Linear`. An MLP always keeps
+            its weights.
         held: for each of `HOLDABLE`, how it arrives if that is as codes. A held input has no norm
             and no residual, and a held weight no parts.
         split: how devices share the layer. The operands are then this device's shards.
@@ -59,6 +60,7 @@ class Form(NamedTuple):
     held: tuple[Held | None, ...] = None, None, None
     split: Split | None = None
     keep_weight: bool = False
+    postponed: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,6 +117,7 @@ class Fused(Value):
             keep_weight=bool(activation) or form.keep_weight,
             prologues=prologues,
             held=(form.held[0], form.held[1]),
+            postponed=form.postponed,
         )
         if activation is None:
             return (first,)
@@ -152,8 +155,25 @@ class Fused(Value):
             codes += *copies.rows, *copies.cols
         return codes
 
-    def forward(
+    def weight_gradient(self, host: Host, operand: int, sides: Arrays, into: Array) -> Array:
+        """One that was postponed."""
+        return self._products[WEIGHTS.index(operand)].weight_gradient(host, sides, into)
+
+    def observe(
         self, host: Host, operands: Arrays, state: Array, key: Array, codes: Arrays = ()
+    ) -> Array:
+        """The state, with the amaxes of a forward pass in high precision."""
+        plain = replace(self, plan=None, second_plan=None)
+        return plain.forward(host, operands, state, key, codes, self._products)[2]
+
+    def forward(
+        self,
+        host: Host,
+        operands: Arrays,
+        state: Array,
+        key: Array,
+        codes: Arrays = (),
+        observers: tuple[Linear, ...] = (),
     ) -> tuple[Array, Arrays, Array]:
         """The output, what `backward` needs, and the state.
 
@@ -170,12 +190,16 @@ class Fused(Value):
         weight, weight2, *_ = *(Copies(each[:3], each[3:]) for each in given), None, None
         if self.form.norm:
             source = x, host.run(Normalize(self.form.norm), x, None, None)[1], gain, shift
+        if observers:
+            state = observers[0].observe(host, source, of_w, state, key)
         y, saved, state = first.forward(host, source, of_w, bias, state, key, weight)
         originals = source if self.form.norm else (x,)
         saved += _if(first.reads_input or self._norm_gradient, *originals)
         saved += _if(first.reads_weight, w, *more)
         for second in rest:
             h = y
+            if observers:
+                state = observers[1].observe(host, (h,), of_w2, state, key)
             y, codes, state = second.forward(host, (h,), of_w2, bias2, state, key, weight2)
             originals = *_if(second.dx or second.reads_input, h), *_if(second.reads_weight, w2)
             saved = *codes, *originals, *saved

@@ -181,8 +181,19 @@ class Grouped(Products):
             lhs = g.copies.cols if self._wgrad else g.values
             rhs = self._saved_input(host, groups, x, saved[:3], features, key)
             sides = (*rhs, *lhs) if self.input_major else (*lhs, *rhs)
-            dw = host.run(self._dw_op, *groups[:2], *sides, *into)
+            operands = *groups[:2], *sides
+            dw = operands if self.postponed else self.weight_gradient(host, operands, into)
         return dx, dw
+
+    def weight_gradient(self, host: Host, operands: Arrays, into: Arrays) -> Arrays:
+        return host.run(self._dw_op, *operands, *into)
+
+    def observe(
+        self, host: Host, groups: Groups, x: Arrays, w: Arrays, state: Array, key: Array
+    ) -> Array:
+        """The state, with the amaxes that `forward` would record."""
+        quantizer, grouping = self._rows(host, groups, INPUT)
+        return self.quantize_weights(host, w, quantizer(grouping, x, state, key)[1], key)[1]
 
     def _saved_weights(
         self, host: Host, w: Arrays, saved: Arrays, features: int, key: Array

@@ -51,6 +51,7 @@ class Products:
         prologues: of the input, the weight and the gradient.
         first_slot: the input's row of the state. The weight's and the gradient's follow it.
         held: for the input and the weight, how it arrives if that is as codes.
+        postponed: in place of dw, backward gives the six arrays from which to compute it later.
     """
 
     plan: Plan | None
@@ -64,6 +65,7 @@ class Products:
     prologues: tuple[Prologue, Prologue, Prologue] = PLAIN, PLAIN, PLAIN
     first_slot: int = 0
     held: tuple[Held | None, Held | None] = None, None
+    postponed: bool = False
 
     def _reading(self, product: Product, tensor: int, copy: int) -> Product:
         """`product`, whose right operand is that copy of that tensor, under the Cast it has."""
@@ -241,10 +243,21 @@ class Linear(Products):
 
     def _weight_gradient(self, host: Host, g: Arrays, x: Arrays, into: Array) -> Array:
         lhs, rhs = (x, g) if self.input_major else (g, x)
+        sides = (*lhs, *rhs) if self._wgrad else (lhs[0], None, None, rhs[0], None, None)
+        return sides if self.postponed else self.weight_gradient(host, sides, into)
+
+    def weight_gradient(self, host: Host, sides: Arrays, into: Array) -> Array:
         if self._wgrad:
-            return host.run(self._wgrad, *lhs, *rhs, None, into)[0]
+            return host.run(self._wgrad, *sides, None, into)[0]
         dtype = self.dw or self.dtype
-        return add_terms(host, self._dot(host, lhs[0].T, rhs[0].T, dtype), None, into, dtype)
+        return add_terms(host, self._dot(host, sides[0].T, sides[3].T, dtype), None, into, dtype)
+
+    def observe(self, host: Host, x: Arrays, w: Arrays, state: Array, key: Array) -> Array:
+        """The state, with the amaxes that `forward` would record."""
+        for quantizer, source in zip(self._quantizers, (x, w), strict=False):
+            if isinstance(quantizer, Quantizer) and quantizer.delayed:
+                state = quantizer(host, source, state, key)[1]
+        return state
 
     def _original(self, host: Host, tensor: int, source: Arrays) -> Array:
         """The input or the weight in high precision, as `[any, features]`."""

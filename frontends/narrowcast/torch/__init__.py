@@ -26,8 +26,10 @@ from narrowcast.torch.attention import (
     MultiheadAttention,
     RotaryPositionEmbedding,
 )
+from narrowcast.torch.cpu_offload import get_cpu_offload_context, mark_not_offload
 from narrowcast.torch.cross_entropy import parallel_cross_entropy
-from narrowcast.torch.distributed import CudaRNGStatesTracker
+from narrowcast.torch.distributed import CudaRNGStatesTracker, checkpoint
+from narrowcast.torch.graph import make_graphed_callables
 from narrowcast.torch.module import (
     Fp8Padding,
     Fp8Unpadding,
@@ -122,6 +124,7 @@ __all__ = [
     "UserBufferQuantizationMode",
     "attention",
     "autocast",
+    "checkpoint",
     "checkpoints",
     "convert",
     "cross_entropy",
@@ -131,6 +134,7 @@ __all__ = [
     "fp8",
     "fp8_autocast",
     "fp8_model_init",
+    "get_cpu_offload_context",
     "get_default_recipe",
     "get_device_compute_capability",
     "initialize_ub",
@@ -139,6 +143,8 @@ __all__ = [
     "is_fp8_block_scaling_available",
     "is_mxfp8_available",
     "is_nvfp4_available",
+    "make_graphed_callables",
+    "mark_not_offload",
     "module",
     "moe_permute",
     "moe_permute_and_pad_with_probs",

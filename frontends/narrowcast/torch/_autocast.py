@@ -16,8 +16,9 @@ from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import default_device, describe
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
-from narrowcast_core.checks import check_defaults, check_flag
+from narrowcast_core.checks import check_flag
 from narrowcast_core.plan import Recipe, Setting, check_recipe
+from narrowcast_core.recipes import RECIPES
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -48,6 +49,11 @@ def active_key() -> str | None:
         if name:
             return key  # type: ignore[no-any-return]
     return _context.key  # type: ignore[no-any-return]
+
+
+def is_idle() -> bool:
+    """Whether layers neither quantize nor calibrate."""
+    return active_key() is None and _context.calibration is None
 
 
 def active_source() -> str:
@@ -113,7 +119,8 @@ class autocast:
 
     Args:
         enabled: False runs layers in high precision.
-        calibrating: must be False.
+        calibrating: fits the inputs' and weights' delayed scales, even with no gradients. With
+            `enabled=False` it does so from a pass in high precision.
         recipe: by default, `get_default_recipe()`.
         amax_reduction_group: the ranks over which delayed amaxes are maxed; by default, all.
         emulate: allows a recipe that is not native on this GPU, which otherwise raises.
@@ -133,8 +140,7 @@ class autocast:
                 raise TypeError(
                     f"a recipe is not the first argument or the second; write recipe={misplaced!r}"
                 )
-        if calibrating:
-            check_defaults("autocast", calibrating=(calibrating, False))
+        self._calibrating = bool(calibrating)
         if amax_reduction_group is not None:
             as_group(amax_reduction_group)
         if emulate is not False:
@@ -144,11 +150,14 @@ class autocast:
 
     def __call__(self, function: Callable[_P, _R]) -> Callable[_P, _R]:
         """As a decorator. Dynamo traces a context only if it is made where it is entered."""
-        enabled, recipe, group, emulate = self._enabled, self._recipe, self._group, self._emulate
+        given, emulate = (
+            (self._enabled, self._calibrating, self._recipe, self._group),
+            self._emulate,
+        )
 
         @functools.wraps(function, updated=())
         def quantized(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-            with autocast(enabled, False, recipe, group, emulate=emulate):
+            with autocast(*given, emulate=emulate):
                 return function(*args, **kwargs)
 
         return quantized
@@ -159,15 +168,21 @@ class autocast:
             if self._enabled:
                 identity = 0 if self._recipe is None else id(self._recipe)
                 key = _register_traced(identity, self._emulate)
-            if key and state_width(key):
+            if self._calibrating or (key and state_width(key)):
                 torch._dynamo.graph_break(
                     msg="delayed scales move as autocast ends: put it around the compiled function"
                 )
             _traced.append(key)
-        elif self._enabled:
-            recipe = self._recipe or get_default_recipe()
+            return
+        recipe = self._recipe
+        if recipe is None and (self._enabled or self._calibrating):
+            recipe = get_default_recipe() if self._enabled else RECIPES["delayed"]
+        calibrating = self._calibrating and recipe is not None and recipe.plan().delayed
+        if recipe is not None and (self._enabled or calibrating):
             key = _register(dispatch.current(), Setting.of(recipe, self._emulate))
-            _context.enter(key, recipe, group=self._group)
+            _context.enter(
+                key, recipe, _context.EXPLICIT, None, self._group, calibrating, self._enabled
+            )
         else:
             _context.enter(None, None, group=self._group)
 

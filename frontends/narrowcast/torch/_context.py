@@ -1,13 +1,15 @@
 """Which recipe is in force for this call: by `autocast`, `convert`, or the original of a replay.
 
-Compiled code reads `_context.key`, `_context.source` and `_context.replaying`. They come from the
+Compiled code reads `_context.key`, `.source`, `.calibration` and `.replaying`. They come from the
 module's `__getattr__`, which Dynamo guards on without tracing it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import threading
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
@@ -58,6 +60,8 @@ class Scope(NamedTuple):
     """`EXPLICIT`, or the name of the binding that `convert` made. Empty outside any scope."""
     group: Any = None
     """The `amax_reduction_group` of this scope, or of one around it."""
+    calibration: str | None = None
+    """In a disabled one, the key of the recipe whose amaxes the layers still record."""
 
 
 @dataclass
@@ -132,6 +136,8 @@ def __getattr__(name: str) -> Any:
         if scope.source and not scope.key:
             remember()  # No layer will, and a replay would then take up the bound recipe.
         return scope.source
+    if name == "calibration":
+        return current().calibration
     if name == "replaying":
         return is_replaying()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
@@ -166,7 +172,7 @@ def _is_training() -> bool:
 
 
 def _meet_ranks(region: Region, opened: bool, setting: Setting, named: Any) -> None:
-    group, training = named or _world(), _is_training()
+    group, training = named or _world(), region.calibrating or _is_training()
     if opened and training:
         _recipes_in_step.begin(group, setting, named is not None)
     if not _recipes_in_step.reduces(setting):
@@ -198,7 +204,10 @@ def enter(
     source: str = EXPLICIT,
     frame: FrameType | None = None,
     group: Any = None,
+    calibrating: bool = False,
+    enabled: bool = True,
 ) -> None:
+    """Only one that is `calibrating` has a key though it is not `enabled`."""
     outer = remember().outer
     region, opened = outer.region if outer.source else None, False
     replayed, group = _checkpoints.replayed(), group or outer.group
@@ -209,9 +218,22 @@ def enter(
             region, opened = Region(), True
         for checkpoint in *_checkpoints.hooked(), *_checkpoints.functions():
             checkpoint.narrowcast_tape.regions.append(region)
+    if region and calibrating:
+        region.calibrating = True
     if recipe and region and (group or _world()) and tape_of(replayed) is None:
         _meet_ranks(region, opened, Setting.of(recipe, SETTINGS[key or ""].emulate), group)
-    _local.stack.append((Scope(key, recipe, region, opened, id(replayed), source, group), frame))
+    rest = recipe, region, opened, id(replayed), source, group
+    _local.stack.append((Scope(key, *rest) if enabled else Scope(None, *rest, key), frame))
+
+
+@contextlib.contextmanager
+def within(scope: Scope) -> Iterator[None]:
+    """Whatever is around it. Its region is the caller's to end."""
+    _local.stack.append((scope, None))
+    try:
+        yield
+    finally:
+        _stack().pop()
 
 
 def leave(failed: bool, frame: FrameType | None = None) -> None:
@@ -226,8 +248,10 @@ def _close(scope: Scope, failed: bool) -> None:
         return
     if failed:
         scope.region.abandon()
-    elif scope.region.needs_grad or _is_training():
+    elif scope.region.needs_grad or scope.region.calibrating or _is_training():
         scope.region.update()
+        if scope.region.calibrating and scope.region.reduction:
+            scope.region.reduction.settle()  # No backward pass need follow.
 
 
 def settle(addresses: list[int], setting: Setting, grad_enabled: bool) -> None:

@@ -1,10 +1,11 @@
 """When delayed scales move: as a forward region closes, and as the outermost backward ends."""
 
+import contextlib
 import itertools
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -18,7 +19,12 @@ from narrowcast_core.host import Arrays
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, MULTIPLIER, TENSORS, History
 from narrowcast_core.ops.update_scales import UpdateScales
 
+_serials = itertools.count()
 _update = lru_cache(maxsize=64)(UpdateScales)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
 
 
 def fresh_state(device: torch.device, products: int = 1) -> Tensor:
@@ -126,6 +132,8 @@ class Region(Pending):
     def __init__(self) -> None:
         super().__init__()
         self.needs_grad = False
+        self.calibrating = False
+        self.in_graph = _is_capturing()
         self.weights: dict[int, Arrays] = {}
         """The cached codes that each layer used, by the layer's identity, for its replay."""
         self._uneven: torch.nn.Module | None = None
@@ -145,6 +153,15 @@ class Region(Pending):
                 lambda _: setattr(Backward.of(thread), "reduction", reduction), model
             )
 
+    def expect_gradient(self) -> None:
+        """A layer with delayed scales is training."""
+        self.needs_grad = True
+        if not self.in_graph and _is_capturing():
+            raise RuntimeError(
+                "delayed scales move as autocast ends, so this graph would never move them; enter "
+                "autocast inside torch.cuda.graph, or use make_graphed_callables"
+            )
+
     def split(self, rules: Mapping[int, History]) -> "Region":
         """Keeps the states at these addresses. The others go on in the region that is returned."""
         self.rules.update(rules)
@@ -162,7 +179,7 @@ class Backward(Pending):
 
     def __init__(self, thread: int) -> None:
         super().__init__()
-        self._thread = thread
+        self._thread, self.serial = thread, next(_serials)
         self._written: set[int] = set()
 
     @classmethod
@@ -173,6 +190,15 @@ class Backward(Pending):
                 running = cls._open[thread] = cls(thread)
                 torch.autograd.Variable._execution_engine.queue_callback(running._close)
             return running
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """It stands for its thread's backward passes inside, whose ends then move no scale."""
+        self._open[self._thread] = self
+        try:
+            yield
+        finally:
+            del self._open[self._thread]
 
     def _close(self) -> None:
         self._open.pop(self._thread, None)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from narrowcast.torch import _context
 from narrowcast.torch._accumulation import Accumulation, Sum
-from narrowcast.torch._host import describe, dtype_name, random_key
+from narrowcast.torch._host import HOST, describe, dtype_name, random_key
+from narrowcast.torch._kept import keep_weights
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
     claim,
@@ -22,6 +23,7 @@ from narrowcast.torch._layer_host import (
     run_pass,
 )
 from narrowcast.torch._linear import concrete, held_codes
+from narrowcast.torch._postponed import Queue, Work
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
@@ -46,7 +48,7 @@ def _configure(
 ) -> Experts:
     plans = (dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys)
     check_float("the input", dtype_name(dtype))
-    groups, activation, keep_input, keep_weight, others = links
+    groups, activation, keep_input, keep_weight, postponed, others = links
     return Experts(
         tuple(plans),
         dtype_name(dtype),
@@ -56,6 +58,7 @@ def _configure(
         held,
         keep_input=keep_input,
         keep_weight=keep_weight,
+        postponed=postponed,
         others=others,
     )
 
@@ -104,6 +107,7 @@ class _Call(NamedTuple):
     cached: Arrays
     accumulations: tuple[Any, ...] | None
     """For each parameter, the fields of an `Accumulation`, or None."""
+    queue: Queue | None
 
     def forward(self, x: Tensor, bias: Any, probs: Any, *parameters: Tensor) -> tuple[Arrays, Any]:
         """Also each product's weights, as the core takes them."""
@@ -133,6 +137,31 @@ def _accumulators(ctx: Any, g: Tensor) -> tuple[Experts, list[Arrays], dict[Sum,
     return layer, into, wanted
 
 
+def _postpone(
+    ctx: Any, layer: Experts, operands: Arrays, into: Arrays, buffers: dict[Sum, Tensor]
+) -> Arrays:
+    """For a layer of one product. It returns what autograd gets for the weights."""
+    (product,), sums, stacked = (
+        layer.products,
+        ctx.sums or [None] * len(ctx.weights),
+        ctx.stacked[0],
+    )
+    if not product.dw:
+        return (None,) * len(sums)
+    if not into:
+        claim([(buffer, item.how.overwrite) for item, buffer in buffers.items()])
+
+    def compute(into: Arrays) -> Arrays:
+        dw = product.weight_gradient(HOST, operands, into)
+        return dw if into or stacked else dw[0].unbind()
+
+    weights = [w if w.requires_grad else None for w in ctx.weights]
+    targets = [item and buffers.get(item) for item in sums]
+    ctx.call.queue.add(ctx.call.tape.thread, Work(weights, targets, into, compute))
+    pairs = zip(sums, targets, strict=True)
+    return tuple(None if to is None else item.deliver(to, to, True, None)[0] for item, to in pairs)
+
+
 class _Layer(torch.autograd.Function):
     """Its arguments: the `_Call`, a ticket, the rows, the bias, the probabilities, the weights."""
 
@@ -148,6 +177,7 @@ class _Layer(torch.autograd.Function):
             how and Sum(i, edge + i, w, Accumulation(*how))
             for i, (w, how) in enumerate(zip(parameters, call.accumulations, strict=True))
         ]
+        ctx.weights = call.queue and parameters
         (y, *saved), weights = call.forward(*operands)
         pairs = zip(weights, call.layer.products, strict=True)
         ctx.lengths, arrays = _flat(
@@ -165,6 +195,8 @@ class _Layer(torch.autograd.Function):
         dx, db, dprobs, *rest = run_pass(
             _backward, static, g, call.state, call.key, *ctx.saved_tensors, *sums
         )
+        if call.queue:
+            return None, None, dx, db, dprobs, *_postpone(ctx, layer, tuple(rest), into[0], buffers)
         results, added, ticket = iter(rest), [], None
         dws: list[Any] = []
         for product, count, stacked, given in zip(
@@ -223,11 +255,12 @@ def layer(
     ticket: Tensor | None,
     cached: Arrays | None,
     cache: bool,
+    queue: Queue | None,
 ) -> tuple[Tensor, Arrays | None]:
     """As `_linear.layer`. `operands` are those of `Experts.forward`.
 
     `links` has the number of groups; any activation's name, with the items of its parameters;
-    `keep_input`; `keep_weight`; and `others`.
+    `keep_input`; `keep_weight`; `postponed`; and `others`.
     """
     x, bias, probs, sizes = operands
     taken = (_hold(w, settings, bool(i)) for i, w in enumerate(weights))
@@ -244,11 +277,33 @@ def layer(
     (counts, parameters), reused = _flat(weights), cached or ()
     if any(gradients) and tape:
         codes, reused = tuple(each and _saveable(each) for each in codes), _saveable(reused)
+        keep_weights(itertools.chain(reused, *filter(None, codes)))
         if state is not None and tape.outer.region:
-            tape.outer.region.needs_grad = True
-    call = _Call(core, tape, state, key, sizes, counts, codes, reused, accumulations)
+            tape.outer.region.expect_gradient()
+    call = _Call(core, tape, state, key, sizes, counts, codes, reused, accumulations, queue)
     if any(gradients):
         y = _Layer.apply(call, ticket, x, bias, probs, *parameters)  # type: ignore[no-untyped-call]
     else:
         y = call.forward(x, bias, probs, *parameters)[0][0]
     return y, cached if cache else None
+
+
+eager_layer = torch.compiler.disable(layer)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.no_grad()
+def observe(
+    settings: tuple[str, ...],
+    links: tuple[Any, ...],
+    operands: Arrays,
+    weights: tuple[Arrays, ...],
+    state: Tensor,
+    dtype: torch.dtype,
+) -> None:
+    """As `_linear.observe`."""
+    taken, device = [_hold(w, settings, bool(i)) for i, w in enumerate(weights)], state.device
+    held = tuple(how for _, how, _ in taken)
+    core = _configure(dispatch.current(), settings, device, links, held, dtype)
+    key = random_key(device) if any(plan.stochastic for plan in core.plans) else None
+    core.observe(LAYER_HOST, operands, [codes or w for w, _, codes in taken], state, key)

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from narrowcast.torch import _context, _dtensor, _linear, _norm, _splitting, _stand_ins
 from narrowcast.torch._autocast import active_key, layer_key, state_width
+from narrowcast.torch._postponed import queue_of
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor._tensor import QuantizedTensor
@@ -174,6 +175,14 @@ def keys_of(owner: Scaled, key: str) -> tuple[str, ...]:
     return tuple(layer_key(key, name) for name in names)
 
 
+def calibration(owner: Scaled, device: torch.device) -> tuple[tuple[str, ...], Tensor] | None:
+    """The recipe's keys and the layer's state, if it is to record amaxes in high precision."""
+    key = _context.calibration
+    if key is None or _context.replaying:
+        return None
+    return keys_of(owner, key), owner._state(state_width(key), device)
+
+
 def _run(
     owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | None, split: Split | None
 ) -> Tensor:
@@ -187,8 +196,13 @@ def _run(
     held = stored or isinstance(x, QuantizedTensor)
     if keeper is not None:
         accumulations, ticket, cached = keeper._begin(key, first, w, w2)
+    # FSDP frees a weight until backward, so no codes of its size may be held in its place.
+    parallel, queue = None if split is None else (*split.group, *split[1:]), queue_of(owner)
+    links = *links, parallel, owner._is_fsdp_managed_module, queue is not None
+    if key is None and (observed := calibration(owner, w.device)):
+        _linear.observe(observed[0], links, operands, observed[1], dtype)
     stock = key is None and accumulations is None and links[0] is None and w2 is None
-    if stock and not held and split is None:
+    if stock and not held and split is None and queue is None:
         whole: Any = joined((w, *operands[MORE:]))
         return torch.nn.functional.linear(x, whole, operands[BIAS])
 
@@ -201,11 +215,8 @@ def _run(
     if split is not None and not torch.compiler.is_compiling():
         seen = vars(owner).setdefault("_agreed", set())
         _splitting.check_call(seen, split, keys, operands, cached is not None)
-    # FSDP frees a weight until backward, so no codes of its size may be held in its place.
-    parallel = None if split is None else (*split.group, *split[1:])
-    links = *links, parallel, owner._is_fsdp_managed_module
-    y, codes = _linear.layer(
-        keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held
+    y, codes = (_linear.layer if queue is None else _linear.eager_layer)(
+        keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held, queue
     )
     if keeper is not None and key and (used := codes or cached):
         keeper._keep_weights(key, used)

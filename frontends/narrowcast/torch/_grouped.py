@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from narrowcast.torch import _experts, _functional
 from narrowcast.torch._autocast import active_key, state_width
 from narrowcast.torch._layer_host import as_rows, is_real, shaped
+from narrowcast.torch._postponed import queue_of
 from narrowcast.torch._upload import Mirror
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
@@ -92,18 +93,23 @@ def grouped(
     cache = key is not None and first is not None and cached is None
     if any(isinstance(each, QuantizedTensor) for each in parameters):
         cache, cached = False, None
-    width = state_width(key) if key else 0
-    y, codes = _experts.layer(
+    width, queue = state_width(key) if key else 0, queue_of(owner)
+    managed, stacks = owner._is_fsdp_managed_module, tuple([tuple(each) for each in weights])
+    links = groups, activation, keep_input, managed, queue is not None, owner._others
+    if key is None and (observed := _functional.calibration(owner, w.device)):
+        _experts.observe(observed[0], links, operands, stacks, observed[1], dtype)
+    y, codes = (_experts.layer if queue is None else _experts.eager_layer)(
         _functional.keys_of(owner, key) if key else (),
-        (groups, activation, keep_input, owner._is_fsdp_managed_module, owner._others),
+        links,
         operands,
-        tuple([tuple(product) for product in weights]),
+        stacks,
         owner._state(width, w.device) if width else None,
         dtype,
         accumulations,
         ticket,
         cached,
         cache,
+        queue,
     )
     if keeper is not None and key and (used := codes or cached):
         keeper._keep_weights(key, used)

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from narrowcast.torch import _context, _splitting, _stand_ins
 from narrowcast.torch._accumulation import Accumulation, Sum
-from narrowcast.torch._host import describe, device_capabilities, dtype_name, random_key
+from narrowcast.torch._host import HOST, describe, device_capabilities, dtype_name, random_key
+from narrowcast.torch._kept import keep_weights
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
     as_rows,
@@ -20,12 +21,14 @@ from narrowcast.torch._layer_host import (
     run_pass,
     shaped,
 )
+from narrowcast.torch._postponed import Queue, Work
 from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array, Arrays, Host, check_float
 from narrowcast_core.layers.fused import HOLDABLE, MORE, W2, WEIGHTS, Form, Fused, W, X
+from narrowcast_core.layers.linear import CODES
 from narrowcast_core.layers.operands import Held
 from narrowcast_core.layers.parallel import COLUMN, Split
 from narrowcast_core.layout import Layout
@@ -35,7 +38,7 @@ from narrowcast_core.numerics.norms import Norm
 Links: TypeAlias = tuple[Any, ...]
 """The core's `Form`, in the plain values that a compiled graph can hold: the arguments of
 `Norm.of`, an activation's name and the items of its parameters, `residual`, `keep_input`, the
-fields of a `Split`, with its group's name and size first, and `keep_weight`."""
+fields of a `Split`, with its group's name and size first, `keep_weight` and `postponed`."""
 
 
 class _Config(NamedTuple):
@@ -57,7 +60,7 @@ def _configure(
     plans = [dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys]
     plan, second_plan, *_ = *plans, None, None
     check_float("the input", dtype_name(dtype))
-    norm, activation, residual, keep_input, split, keep_weight = links
+    norm, activation, residual, keep_input, split, keep_weight, postponed = links
     form = Form(
         norm and Norm.of(*norm),
         activation and activations.from_name(activation[0], dict(activation[1])),
@@ -65,6 +68,7 @@ def _configure(
         stacked=len(gradients) > MORE,
         keep_input=keep_input,
         keep_weight=keep_weight,
+        postponed=postponed,
         held=held,
         split=split and Split(Group(*split[:2]), *split[2:]),
     )
@@ -89,6 +93,7 @@ class _Call(NamedTuple):
     key: Tensor | None
     accumulations: tuple[Any, ...] | None
     """For each weight, the fields of an `Accumulation`, or None."""
+    queue: Queue | None
 
 
 def _forward(
@@ -115,26 +120,53 @@ def _run_forward(call: _Call, operands: Arrays, codes: Arrays) -> Arrays:
     return run_pass(_forward, static, x, call.state, call.key, *rest, *codes)
 
 
-def _accumulating(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
-    """Backward, with weights' gradients sent to their `main_grad`. Also the ticket's gradient."""
-    (layer, _, state, key, _), saved = ctx.call, ctx.saved_tensors
+def _postponing(
+    static: tuple[Fused, Any], host: Host, g: Array, state: Array, key: Array, *rest: Array
+) -> Arrays:
+    """`_backward`. After the gradients comes what each weight's is to be computed from."""
+    *gradients, state = _backward(static, host, g, state, key, *rest)
+    sides = [x for i in WEIGHTS for x in gradients[i] or (None,) * CODES]
+    return *(None if i in WEIGHTS else x for i, x in enumerate(gradients)), *sides, state
+
+
+def _postpone(ctx: Any, layer: Fused, operand: int, sides: Arrays, buffer: Any) -> None:
+    weights = [w if w.requires_grad else None for w in ctx.weights[operand]]
+
+    def compute(into: Arrays) -> Arrays:
+        dw = layer.weight_gradient(HOST, operand, sides, into[0] if into else None)
+        return dw.split(ctx.parts) if len(weights) > 1 else (dw,)  # type: ignore[no-any-return]
+
+    into = () if buffer is None else (buffer,)
+    work = Work(weights, into or [None] * len(weights), into, compute)
+    ctx.call.queue.add(ctx.call.tape.thread, work)
+
+
+def _diverted(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
+    """Backward, with weights' gradients postponed, or sent to `main_grad`. Also the ticket's."""
+    (layer, _, state, key, _, queue), saved = ctx.call, ctx.saved_tensors
     buffers: list[tuple[Sum, Tensor]] = []
     into: dict[int, Tensor | None] = dict.fromkeys(WEIGHTS)
-    for item in ctx.sums:
+    for item in ctx.sums or ():
         if (buffer := item.buffer(ctx, g)) is None:
             layer = layer.with_gradient(item.operand, None)
             continue
         layer = layer.with_gradient(item.operand, dtype_name(buffer.dtype))
-        if is_eager(g) and not any(buffer is other for _, other in buffers):  # Weights may be tied.
+        tied = any(buffer is other for _, other in buffers)
+        if queue or (is_eager(g) and not tied):
             claim([(buffer, item.how.overwrite)])
             into[item.operand] = buffer
         buffers.append((item, buffer))
-    static, ticket = (layer, ctx.features), None
-    gradients = list(run_pass(_backward, static, g, state, key, *into.values(), *saved))
+    static, ticket, run = (layer, ctx.features), None, _postponing if queue else _backward
+    gradients = list(run_pass(run, static, g, state, key, *into.values(), *saved))
+    for i, start in zip(WEIGHTS, (MORE, MORE + CODES), strict=True):
+        if queue and layer.gradients[i]:
+            _postpone(ctx, layer, i, tuple(gradients[start : start + CODES]), into[i])
     for item, buffer in buffers:
-        i = item.operand
-        gradients[i], ticket = item.deliver(buffer, gradients[i], into[i] is not None, ticket)
-    return gradients, ticket
+        i, added = item.operand, into[item.operand] is not None
+        gradients[i], ticket = item.deliver(
+            buffer, buffer if queue else gradients[i], added, ticket
+        )
+    return gradients[:MORE], ticket
 
 
 class _Layer(torch.autograd.Function):
@@ -152,6 +184,7 @@ class _Layer(torch.autograd.Function):
             for i, how in zip(WEIGHTS, call.accumulations, strict=False)
             if how
         ]
+        ctx.weights = call.queue and {W: (w, *operands[MORE:]), W2: (w2,)}
         y, *saved = _run_forward(call, operands, codes)
         ctx.save_for_backward(*saved)
         return own(y)
@@ -159,10 +192,10 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Arrays:
         refuse_second_derivative()
-        if ctx.sums:
-            gradients, ticket = _accumulating(ctx, g)
+        if ctx.sums or ctx.call.queue:
+            gradients, ticket = _diverted(ctx, g)
         else:
-            (layer, _, state, key, _), saved, ticket = ctx.call, ctx.saved_tensors, None
+            (layer, _, state, key, _, _), saved, ticket = ctx.call, ctx.saved_tensors, None
             static = layer, ctx.features
             gradients = list(run_pass(_backward, static, g, state, key, None, None, *saved))
         if ctx.parts:
@@ -228,6 +261,7 @@ def layer(
     cached: Arrays | None,
     cache: bool,
     quantized: bool,
+    queue: Queue | None = None,
 ) -> tuple[Tensor, Arrays | None]:
     """The layer's output. With `cache`, also the quantized weights, to be passed back as `cached`.
 
@@ -254,20 +288,38 @@ def layer(
     if cache:
         detached = tuple(None if t is None else t.detach() for t in operands)
         cached = core.quantize_weights(LAYER_HOST, detached, state, key)
-    codes, call = (*codes, *(cached or ())), _Call(core, tape, state, key, accumulations)
+    codes, call = (*codes, *(cached or ())), _Call(core, tape, state, key, accumulations, queue)
 
     rows = as_rows(x)
     if any(gradients):
         if codes and tape:  # Autograd cannot save what was made in inference mode.
             codes = tuple(t.clone() if t is not None and t.is_inference() else t for t in codes)
+            keep_weights(codes)
         if delayed and tape and tape.outer.region:
-            tape.outer.region.needs_grad = True
+            tape.outer.region.expect_gradient()
         y = _Layer.apply(rows, *parameters, ticket, codes, call)  # type: ignore[no-untyped-call]
     else:
         y = _run_forward(call, (rows, *parameters), codes)[0]
     if x.dim() != 2:
         y = shaped(y, *_leading_axes(core.form, x), y.shape[1])
     return y, cached if cache else None
+
+
+eager_layer = torch.compiler.disable(layer)
+"""For a call with a `queue`, which no graph can hold."""
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.no_grad()
+def observe(
+    settings: tuple[str, ...], links: Links, operands: Arrays, state: Tensor, dtype: torch.dtype
+) -> None:
+    """Records the delayed amaxes of that layer, were it run in high precision."""
+    (x, *rest), held, codes = _hold(operands, settings)
+    given = dispatch.current(), settings, x.device, links, held, dtype, *[None] * len(operands)
+    core, _, stochastic = _configure(*given)
+    key = random_key(x.device) if stochastic else None
+    core.observe(LAYER_HOST, (as_rows(x), *rest), state, key, codes)
 
 
 def _leading_axes(form: Form, x: Tensor) -> tuple[int, ...]:

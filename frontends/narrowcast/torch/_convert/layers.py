@@ -11,7 +11,7 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from narrowcast.torch import _functional
-from narrowcast.torch._autocast import active_key
+from narrowcast.torch._autocast import is_idle
 from narrowcast.torch._callers import DCP, caller
 from narrowcast.torch._convert.binding import Binding, call_bound
 from narrowcast.torch.module._scaled import Scaled
@@ -91,7 +91,7 @@ class ConvertedLinear(Converted, QuantizedWeights):
         return self.weight
 
     def _product(self, x: Tensor) -> Tensor:
-        if active_key() is None and not isinstance(x, DTensor):
+        if is_idle() and not isinstance(x, DTensor):
             return self._stock.forward(self, x)  # type: ignore[no-any-return]
         if isinstance(x, Tensor) and x.is_nested:
             return _on_values(self._product, x)

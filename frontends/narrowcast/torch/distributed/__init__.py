@@ -1,6 +1,7 @@
 """Training across devices, on `torch.distributed`."""
 
 from narrowcast.torch._random import CudaRNGStatesTracker
+from narrowcast.torch._recompute import checkpoint
 from narrowcast.torch._splitting import set_tensor_model_parallel_attributes
 from narrowcast.torch.distributed._fsdp import enable_quantized_all_gather
 from narrowcast.torch.distributed._tensor_parallel import (
@@ -15,6 +16,7 @@ from narrowcast.torch.distributed._tensor_parallel import (
 __all__ = [
     "CudaRNGStatesTracker",
     "allreduce",
+    "checkpoint",
     "enable_quantized_all_gather",
     "gather_along_first_dim",
     "get_distributed_rank",

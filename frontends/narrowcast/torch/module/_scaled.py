@@ -34,6 +34,8 @@ class Scaled(torch.nn.Module):
     _scaling: Tensor
     _is_fsdp_managed_module = False
     _is_grouped = False
+    _postponed: Any = None
+    """With `delay_wgrad_compute`, a `Queue`."""
     _others = 0, 0
     """For a rank's share of the experts: how many come before and after it in the state."""
     _awaited: frozenset[str] = frozenset()

@@ -12,6 +12,7 @@ from torch.nn import Parameter
 from narrowcast.torch._host import default_device
 from narrowcast.torch._model_init import STORING
 from narrowcast.torch._overlap import UserBufferQuantizationMode, destroy_ub, initialize_ub
+from narrowcast.torch._postponed import Queue
 from narrowcast.torch._saving import preflight, scales, split
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module._microbatches import Microbatched
@@ -92,6 +93,18 @@ class TransformerEngineBaseModule(SplitLayer, Microbatched, QuantizedWeights, Le
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
         self._empty = functools.partial(torch.empty, dtype=dtype, device=device)
         self._initializers: dict[str, Initializer | float] = {}
+
+    @property
+    def delay_wgrad_compute(self) -> bool:
+        return self._postponed is not None
+
+    def _delay_wgrad(self, delay: bool) -> None:
+        self._postponed = Queue() if delay else None
+
+    def backward_dw(self) -> None:
+        """Computes the weights' gradients that the oldest backward pass postponed, if any did."""
+        if self._postponed is not None:
+            self._postponed.run_oldest()
 
     def _add_weight(
         self,

@@ -46,6 +46,7 @@ class GroupedLinear(Groups):
         single_grouped_bias: bool = False,
         use_grouped_tensor: bool | None = None,
         fuse_wgrad_accumulation: bool = False,
+        delay_wgrad_compute: bool = False,
         save_original_input: bool = False,
         parallel_mode: str | None = None,
         tp_group: Any = None,
@@ -61,6 +62,7 @@ class GroupedLinear(Groups):
         where = resolve_device(device), resolve_dtype(params_dtype)
         groups, by_row = check_groups("num_gemms", num_gemms), parallel_mode == ROW
         super().__init__(*where, groups, bias, return_bias, fuse_wgrad_accumulation, name)
+        self._delay_wgrad(delay_wgrad_compute)
         self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         self._set_mode(parallel_mode, {"ub_name": compatibility.pop("ub_name", None)})
         check_compatibility("GroupedLinear", compatibility)

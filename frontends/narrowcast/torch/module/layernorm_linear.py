@@ -47,6 +47,7 @@ class LayerNormLinear(Normed, Projection):
         device: torch.device | str | int | None = None,
         parameters_split: Sequence[str] | Mapping[str, int] | None = None,
         fuse_wgrad_accumulation: bool = False,
+        delay_wgrad_compute: bool = False,
         parallel_mode: str | None = None,
         tp_group: Any = None,
         tp_size: int = 1,
@@ -59,6 +60,7 @@ class LayerNormLinear(Normed, Projection):
         check_choice("after a norm, parallel_mode", parallel_mode, (None, COLUMN))
         where = resolve_device(device), resolve_dtype(params_dtype)
         super().__init__(*where, 1, bias, return_bias, fuse_wgrad_accumulation, name)
+        self._delay_wgrad(delay_wgrad_compute)
         self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         self._set_mode(parallel_mode, compatibility)
         check_compatibility("LayerNormLinear", compatibility)

@@ -59,6 +59,7 @@ class LayerNormMLP(Normed):
         params_dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         fuse_wgrad_accumulation: bool = False,
+        delay_wgrad_compute: bool = False,
         checkpoint: bool = False,
         set_parallel_mode: bool = False,
         tp_group: Any = None,
@@ -71,6 +72,7 @@ class LayerNormMLP(Normed):
     ) -> None:
         where = resolve_device(device), resolve_dtype(params_dtype)
         super().__init__(*where, 2, bias, return_bias, fuse_wgrad_accumulation, name)
+        self._delay_wgrad(delay_wgrad_compute)
         self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         self._require_parallel_mode(set_parallel_mode)
         self._set_mode(COLUMN if set_parallel_mode else None, compatibility, "fc1", "fc2")

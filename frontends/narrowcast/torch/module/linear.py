@@ -29,6 +29,7 @@ class Linear(Projection):
         parameters_split: names, or a dict of name to rows. The layer then has `<name>_weight` and
             `<name>_bias` for each, stacked by rows.
         fuse_wgrad_accumulation: adds the weight's gradient into `weight.main_grad`, not `.grad`.
+        delay_wgrad_compute: backward leaves the weight's gradient for `backward_dw()`.
         save_original_input: saves the input instead of its codes, for when it is kept anyway.
         parallel_mode: "column" splits the output features over `tp_group`. "row" splits the input
             features, and sums the ranks' outputs. The sizes that are given are those of the whole.
@@ -54,6 +55,7 @@ class Linear(Projection):
         device: torch.device | str | int | None = None,
         parameters_split: Sequence[str] | Mapping[str, int] | None = None,
         fuse_wgrad_accumulation: bool = False,
+        delay_wgrad_compute: bool = False,
         save_original_input: bool = False,
         parallel_mode: str | None = None,
         tp_group: Any = None,
@@ -67,6 +69,7 @@ class Linear(Projection):
         check_choice("parallel_mode", parallel_mode, (None, COLUMN, ROW))
         where = resolve_device(device), resolve_dtype(params_dtype)
         super().__init__(*where, 1, bias, return_bias, fuse_wgrad_accumulation, name)
+        self._delay_wgrad(delay_wgrad_compute)
         self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
         self._set_mode(parallel_mode, compatibility)
         check_compatibility("Linear", compatibility)

@@ -1,0 +1,86 @@
+"""`delay_wgrad_compute`: the weights' gradients that wait for `backward_dw`."""
+
+import collections
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from narrowcast.torch._delayed import Backward
+from narrowcast.torch._host import write_back
+from narrowcast_core.checks import UnsupportedError
+from narrowcast_core.host import Arrays
+
+
+class Work(NamedTuple):
+    """One product's. `compute(into)` gives a gradient for each weight, which includes any `into`.
+
+    `buffers` has each weight's `main_grad`, or None where its gradient is autograd's.
+    """
+
+    weights: Sequence[Tensor | None]
+    buffers: Sequence[Tensor | None]
+    into: Arrays
+    compute: Callable[[Arrays], Arrays]
+
+    def run(self) -> None:
+        with torch.no_grad():
+            gradients = self.compute(self.into)
+        for weight, buffer, gradient in zip(self.weights, self.buffers, gradients, strict=True):
+            if self.into:
+                write_back(buffer, gradient)  # type: ignore[arg-type]
+            elif buffer is not None:
+                buffer.data.add_(gradient)
+            elif weight is not None:
+                torch.autograd.backward(weight, gradient)
+
+
+class Queue:
+    """A layer's, oldest first. A copy of the layer starts with none."""
+
+    def __init__(self) -> None:
+        self._waiting: collections.deque[tuple[int, Work]] = collections.deque()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Queue, ()
+
+    def add(self, thread: int, work: Work) -> None:
+        self._waiting.append((Backward.of(thread).serial, work))
+        _queues.add(self)
+
+    def run_oldest(self) -> None:
+        """All that one backward pass left."""
+        oldest = self._waiting[0][0] if self._waiting else None
+        while self._waiting and self._waiting[0][0] == oldest:
+            self._waiting.popleft()[1].run()
+
+
+def queue_of(layer: Any) -> Queue | None:
+    if (queue := layer._postponed) is None or not torch.is_grad_enabled():
+        return None
+    ddp = DistributedDataParallel._active_ddp_module and not layer.fuse_wgrad_accumulation
+    if ddp or layer._is_fsdp_managed_module:
+        raise UnsupportedError(
+            f"{'DDP' if ddp else 'FSDP'} reduces gradients during backward, and would miss those "
+            "of delay_wgrad_compute=True; leave it False"
+        )
+    return queue  # type: ignore[no-any-return]
+
+
+_queues: weakref.WeakSet[Queue] = weakref.WeakSet()
+
+
+def _check_step(optimizer: Any, *_: Any) -> None:
+    waiting = {id(w) for queue in _queues for _, work in queue._waiting for w in work.weights}
+    if waiting and any(id(p) in waiting for each in optimizer.param_groups for p in each["params"]):
+        raise RuntimeError(
+            "a layer with delay_wgrad_compute=True still owes a weight's gradient; call its "
+            "backward_dw() once for each backward pass, before the optimizer's step"
+        )
+
+
+register_optimizer_step_pre_hook(_check_step)

@@ -1,0 +1,127 @@
+"""Transformer Engine's `checkpoint`, on PyTorch's, whose replays our layers already recognise."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils import checkpoint as stock
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from narrowcast.torch._collectives import as_group
+from narrowcast.torch._host import HOST
+from narrowcast.torch._random import CudaRNGStatesTracker
+
+
+@contextlib.contextmanager
+def _streams_as(tracker: Any, states: Any) -> Iterator[None]:
+    now = tracker.get_states()
+    tracker.set_states(dict(states))
+    try:
+        yield
+    finally:
+        tracker.set_states(now)
+
+
+def _replayable(function: Callable[..., Any], tracker: Any, contexts: Any) -> Callable[..., Any]:
+    """`contexts` are for its first call and for later ones. Our own tracker needs no help."""
+    foreign = tracker is not None and not isinstance(tracker, CudaRNGStatesTracker)
+    states, calls = dict(tracker.get_states()) if foreign else None, 0
+
+    def run(*arguments: Any) -> Any:
+        nonlocal calls
+        calls += 1
+        again = _streams_as(tracker, states) if foreign and calls > 1 else contextlib.nullcontext()
+        with again, contexts[calls > 1]:
+            return function(*arguments)
+
+    return run
+
+
+def _shared_out(x: Any, group: Any) -> Any:
+    """Hooks under which each rank saves only its part of `x`, which is the same on all."""
+    if not isinstance(x, Tensor) or not dist.is_initialized():
+        raise ValueError(
+            "distribute_saved_activations=True needs torch.distributed, and a tensor as the "
+            "function's first argument"
+        )
+    ranks, wire = as_group(dist.group.WORLD if group is None else group), HOST.collectives
+    identity, shape, size = id(x), x.shape, x.numel()
+
+    def pack(saved: Tensor) -> tuple[Tensor, bool]:
+        if id(saved) != identity:
+            return saved.detach(), False
+        flat = torch.nn.functional.pad(saved.detach().flatten(), (0, -size % ranks.size))
+        return flat.view(ranks.size, -1)[wire.index(ranks)].clone(), True
+
+    def unpack(packed: tuple[Tensor, bool]) -> Tensor:
+        part, split = packed
+        return wire.wait(wire.all_gather(part, ranks))[:size].view(shape) if split else part
+
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+
+def _is_frozen(function: Any) -> bool:
+    module = isinstance(function, torch.nn.Module)
+    return module and not any(weight.requires_grad for weight in function.parameters())
+
+
+def checkpoint(
+    function: Callable[..., Any],
+    *args: Any,
+    use_reentrant: bool = True,
+    distribute_saved_activations: bool = False,
+    get_rng_state_tracker: Callable[[], Any] | None = None,
+    tp_group: Any = None,
+    context_fn: Callable[[], tuple[Any, Any]] = stock.noop_context_fn,
+    determinism_check: str = "default",
+    debug: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`function(*args, **kwargs)`, which saves only its arguments, and runs again in backward.
+
+    That run has the first one's recipe, scales and random numbers. In both modes, tensors may lie
+    anywhere among the arguments and the results, and no argument need require a gradient.
+
+    Args:
+        distribute_saved_activations: each rank of `tp_group` saves a part of the first argument,
+            which must be the same on all of them.
+        get_rng_state_tracker: returns a tracker whose streams the function draws from.
+        use_reentrant, context_fn, determinism_check, debug: as in `torch.utils.checkpoint`.
+    """
+    options: dict[str, Any] = {"determinism_check": determinism_check, "debug": debug}
+    if torch.compiler.is_compiling() and not (
+        distribute_saved_activations or get_rng_state_tracker
+    ):
+        options |= {} if context_fn is stock.noop_context_fn else {"context_fn": context_fn}
+        bound = functools.partial(function, **kwargs)
+        return stock.checkpoint(bound, *args, use_reentrant=False, **options)
+    if not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
+        return function(*args, **kwargs)  # No backward pass will come, not even an outer one's.
+    (leaves, given), results = tree_flatten((args, kwargs)), []
+    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    tensors, rest = (
+        [leaves[i] for i in places],
+        [None if i in places else x for i, x in enumerate(leaves)],
+    )
+    # A reentrant checkpoint has a backward pass only if an argument needs one.
+    cued = use_reentrant and not any(x.requires_grad for x in tensors) and not _is_frozen(function)
+    cue = torch.zeros((), device="cpu", requires_grad=cued)
+
+    def flat(cue: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
+        found = dict(zip(places, tensors, strict=True))
+        positional, named = tree_unflatten([found.get(i, x) for i, x in enumerate(rest)], given)
+        outputs, structure = tree_flatten(function(*positional, **named))
+        results[:] = [structure]
+        return cue.clone(), *outputs
+
+    contexts = context_fn() if use_reentrant else stock.noop_context_fn()
+    options |= {} if use_reentrant else {"context_fn": context_fn}
+    run = _replayable(flat, get_rng_state_tracker and get_rng_state_tracker(), contexts)
+    first = args[0] if args else None
+    with _shared_out(first, tp_group) if distribute_saved_activations else contextlib.nullcontext():
+        _, *outputs = stock.checkpoint(run, cue, *tensors, use_reentrant=use_reentrant, **options)
+    return tree_unflatten(outputs, results[0])
