@@ -34,6 +34,8 @@ X, W, BIAS, W2, BIAS2, GAIN, SHIFT, MORE = range(8)
 WEIGHTS = W, W2
 HOLDABLE = X, W, W2
 
+CODE_ROLES = ("input",) * 3 + ("weight",) * 3
+
 _ADD = Apply(Added())
 
 
@@ -137,6 +139,11 @@ class Fused(Value):
     def delayed_maxima(self) -> tuple[float, ...]:
         """The same for each product: see `Linear`."""
         return self._products[0].delayed_maxima()
+
+    @property
+    def saved_roles(self) -> tuple[str | None, ...]:
+        """What the first of the arrays that `forward` saves are. The rest are its operands."""
+        return (*CODE_ROLES, "hidden", None) * bool(self.form.activation) + CODE_ROLES
 
     def with_gradient(self, operand: int, dtype: str | None) -> "Fused":
         """For a backward pass that accumulates one in another dtype, or no longer wants it."""

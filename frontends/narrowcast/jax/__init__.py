@@ -24,6 +24,7 @@ from narrowcast.jax import (
 from narrowcast.jax._autocast import autocast, fp8_autocast
 from narrowcast.jax._grad import grad, value_and_grad
 from narrowcast.jax._optimizer import with_master_weights
+from narrowcast.jax._residuals import SAVED_NAMES
 from narrowcast.jax._restore import restore
 from narrowcast.jax._state import COLLECTION as NVTE_FP8_COLLECTION_NAME
 from narrowcast.jax._state import next_state, shared, update_collections
@@ -32,6 +33,7 @@ from narrowcast.jax.sharding import MeshResource
 
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
+    "SAVED_NAMES",
     "MeshResource",
     "activation",
     "attention",

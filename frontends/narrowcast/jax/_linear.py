@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 from narrowcast.jax import _manual, _partition, _state
 from narrowcast.jax._folded import unwrapped
 from narrowcast.jax._host import JaxHost
+from narrowcast.jax._residuals import named
 from narrowcast.jax._placement import LETTERS, Placement
 from narrowcast.jax._quantized import is_quantized
 from narrowcast_backends.dispatch import Device, Dispatcher
@@ -114,7 +115,8 @@ def _layer_forward(site: Site, *primals: Any) -> tuple[Array, Arrays]:
         layer,
         tuple(tuple((name, part.dtype) for name, part in state.items()) for state in states),
     )
-    return y, (static, saved, updated, recorded, seed)
+    saved = named(saved, layer.saved_roles)
+    return y, (static, saved, updated, *named((recorded,), ("input",)), seed)
 
 
 def _layer_backward(site: Site, residuals: Arrays, g: Array) -> Arrays:

@@ -52,7 +52,7 @@ class _Listener(Pending):
         super().add(state, slots, top)
 
     def retell(self, pending: Pending, scope: _context.Scope) -> None:
-        plan = scope.recipe and scope.recipe.plan()
+        plan = scope.recipe.plan() if scope.recipe else None
         for state, slots, top in self.told:
             address = state.data_ptr()
             rule = plan.history if plan and plan.delayed else self.rules[address]

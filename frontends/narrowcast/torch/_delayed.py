@@ -24,7 +24,7 @@ _update = lru_cache(maxsize=64)(UpdateScales)
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def fresh_state(device: torch.device, products: int = 1) -> Tensor:

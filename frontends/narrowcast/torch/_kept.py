@@ -20,7 +20,7 @@ def keep(tensors: Iterable[Tensor | None]) -> None:
 
 def keep_weights(codes: Iterable[Tensor | None]) -> None:
     """Those of weights that outlive a call, if what autograd saves is now going to a hook."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
+    if torch._C._autograd._top_saved_tensors_default_hooks(True):
         keep(codes)
 
 

@@ -134,7 +134,7 @@ def _postpone(ctx: Any, layer: Fused, operand: int, sides: Arrays, buffer: Any) 
 
     def compute(into: Arrays) -> Arrays:
         dw = layer.weight_gradient(HOST, operand, sides, into[0] if into else None)
-        return dw.split(ctx.parts) if len(weights) > 1 else (dw,)  # type: ignore[no-any-return]
+        return dw.split(ctx.parts) if len(weights) > 1 else (dw,)
 
     into = () if buffer is None else (buffer,)
     work = Work(weights, into or [None] * len(weights), into, compute)
@@ -309,7 +309,7 @@ eager_layer = torch.compiler.disable(layer)
 """For a call with a `queue`, which no graph can hold."""
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 @torch.no_grad()
 def observe(
     settings: tuple[str, ...], links: Links, operands: Arrays, state: Tensor, dtype: torch.dtype

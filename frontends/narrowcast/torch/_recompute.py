@@ -48,7 +48,8 @@ def _shared_out(x: Any, group: Any) -> Any:
             "distribute_saved_activations=True needs torch.distributed, and a tensor as the "
             "function's first argument"
         )
-    ranks, wire = as_group(dist.group.WORLD if group is None else group), HOST.collectives
+    group = dist.group.WORLD if group is None else group
+    ranks, wire = as_group(group), HOST.collectives
     identity, shape, size = id(x), x.shape, x.numel()
 
     def pack(saved: Tensor) -> tuple[Tensor, bool]:
@@ -101,7 +102,8 @@ def checkpoint(
         return stock.checkpoint(bound, *args, use_reentrant=False, **options)
     if not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
         return function(*args, **kwargs)  # No backward pass will come, not even an outer one's.
-    (leaves, given), results = tree_flatten((args, kwargs)), []
+    leaves, given = tree_flatten((args, kwargs))
+    results: list[Any] = []
     places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     tensors, rest = (
         [leaves[i] for i in places],

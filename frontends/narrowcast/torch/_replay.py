@@ -80,13 +80,9 @@ class _Replay(torch.autograd.Function):
         # A leaf would keep the graph's own memory as its `.grad`.
         kept, found = ctx.leaves + [pool.clones] * len(graphed.weights), iter(run.gradients)
         gradients = (next(found) if x.requires_grad else None for x in graphed.surface)
-        pairs = zip(gradients, kept, strict=True)
-        return (
-            None,
-            None,
-            None,
-            *(g if g is None else g.clone() if c else g.detach() for g, c in pairs),
-        )
+        handed = zip(gradients, kept, strict=True)
+        own = (g if g is None else g.clone() if copied else g.detach() for g, copied in handed)
+        return None, None, None, *own
 
 
 class Graphed:
@@ -108,7 +104,7 @@ class Graphed:
         self.layers = [] if self.module is None else list(self.module.modules())
         trained = () if self.module is None else self.module.parameters()
         self._parameters = list(trained)
-        self.weights = [weight for weight in self._parameters if weight.requires_grad]
+        self.weights: list[Any] = [weight for weight in self._parameters if weight.requires_grad]
         self.surface: list[Tensor] = [*self.inputs, *self.weights]
         self.flagged: list[Any] = []
         self.passes: dict[bool | None, Pass] = {}
@@ -137,7 +133,7 @@ class Graphed:
                 alike = (got.shape, got.dtype, got.device) == (want.shape, want.dtype, want.device)
                 alike = alike and (want.requires_grad or not got.requires_grad)
             else:
-                alike = type(got) is type(want) and (got is want or got == want)
+                alike = type(got) is type(want) and bool(got is want or got == want)
             if not alike:
                 raise ValueError(
                     f"this callable was graphed with {name} as {_summary(want)}; "

@@ -175,7 +175,7 @@ class _Offloader:
         index = len(self._layers) - (self._total - self._count)
         if not self._manual and x.requires_grad and 0 <= index < self._count:
             layer = self._layers[index]
-            x.register_hook(lambda _: layer.reload())  # type: ignore[no-untyped-call]
+            x.register_hook(lambda _: layer.reload())
         return x
 
     def _layer(self, index: int) -> _Layer:

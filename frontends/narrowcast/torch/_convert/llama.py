@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowcast.torch import _context, _functional
-from narrowcast.torch._autocast import active_key
+from narrowcast.torch._autocast import active_key, is_idle
 from narrowcast.torch._convert.binding import call_bound, is_observed
 from narrowcast.torch._convert.layers import Converted, ConvertedLinear, stock_class
 from narrowcast.torch.tensor._tensor import QuantizedTensor, local
@@ -113,9 +113,15 @@ class FusedDecoder(Converted):
         return self._stock.forward(layer, *args, **kwargs)
 
     def _norm_and_mlp(self, x: Tensor) -> Tensor:
+        if active_key() is not None:
+            return self._fused_mlp(x)
+        if not is_idle():  # The fused layer's scales are the ones to calibrate.
+            with torch.no_grad():
+                self._fused_mlp(x)
+        return self.mlp(self.post_attention_layernorm(x))  # type: ignore[no-any-return]
+
+    def _fused_mlp(self, x: Tensor) -> Tensor:
         mlp, norm = self.mlp, self.post_attention_layernorm
-        if active_key() is None:
-            return mlp(norm(x))  # type: ignore[no-any-return]
         gate, up, down = mlp.gate_proj, mlp.up_proj, mlp.down_proj
         return _functional.mlp(
             self,
