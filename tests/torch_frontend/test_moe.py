@@ -76,6 +76,18 @@ def test_it_compiles_whole_and_its_bias_evens_the_loads():
         assert [each.dtype for each in traced.forward(x)] == [torch.bfloat16, torch.float32]
 
 
+def test_a_state_dict_restores_the_delayed_scales_or_nothing():
+    saved, x = torch.nn.ModuleList([moe()]), randn(9, WIDTH)
+    step(saved[0], "delayed", x, x)
+    state, loaded = saved.state_dict(), torch.nn.ModuleList([te.MoE(WIDTH, 16, EXPERTS, 2)])
+    before = copy.deepcopy(loaded.state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        loaded.load_state_dict(state | {"0.experts.fc2_weight3": x})
+    assert_equal(loaded.state_dict(), before)
+    loaded.load_state_dict(state)
+    assert_equal(loaded.state_dict(), state)
+
+
 def test_refusals():
     for options, message in (
         ({"expert_bias": True}, "needs score_function"),

@@ -17,6 +17,7 @@ from narrowcast.torch._saving import scales, weights
 from narrowcast_core.stored_format import CheckpointError
 
 _WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
+_FAITHFUL = Module.__module__, "narrowcast.torch.module.", "narrowcast.torch.moe"
 _SHOWN = 20
 
 
@@ -60,7 +61,7 @@ def may_rewrite(module: Module) -> bool:
         kind.__module__ for kind in type(module).__mro__ if "_load_from_state_dict" in vars(kind)
     ]
     return (
-        any(not home.startswith((Module.__module__, "narrowcast.torch.module.")) for home in homes)
+        any(not home.startswith(_FAITHFUL) for home in homes)
         or any(
             hook is not check_running_load for hook in module._load_state_dict_pre_hooks.values()
         )

@@ -68,8 +68,10 @@ class Leaf(torch.nn.Module):
         """Transformer Engine saves an `_extra_state` even for layers that have no scales."""
         if not isinstance(self, Scaled):
             preflight.check_running_load(state_dict, prefix)
+            inner = tuple(f"{prefix}{n}." for n, m in self.named_modules() if isinstance(m, Scaled))
             for key in [key for key in state_dict if key.startswith(prefix) and scales.is_key(key)]:
-                del state_dict[key]  # From `load_state_dict`'s own copy.
+                if not key.startswith(inner):
+                    del state_dict[key]  # From `load_state_dict`'s own copy.
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
