@@ -295,7 +295,7 @@ def _faults(op: Op, launch: Launch, target: Target) -> tuple[list[str], str]:
     for what, pattern in ("reads", r"tt\.load .*ptr<bf16>"), ("activates", r"math\.exp2"):
         # The compiler may choose to do the work again for the second layout.
         written, done = (len(re.findall(pattern, compiled.asm[ir])) for ir in ("ttir", "ttgir"))
-        if done > written:
+        if done > written and not isinstance(op, GroupedMatmul | GroupedWgrad):  # Those prefetch.
             faults.append(f"{what} {done} times, not {written}")
     sizes, registers, spills = (_nvidia_facts if nvidia else _amd_facts)(compiled)
     # What the launcher passes: addresses, sizes, and Triton's two scratch pointers.

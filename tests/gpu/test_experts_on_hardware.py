@@ -59,6 +59,18 @@ def test_nothing_waits_and_inductor_takes_it_whole(name):
     assert max(map(error, got, want)) < 2**-6
 
 
+def test_inductors_cuda_graphs_take_separate_weights():
+    from torch_support import error, randn
+
+    eager = moe()
+    compiled = copy.deepcopy(eager)
+    compiled.compile(fullgraph=True, mode="reduce-overhead")
+    for seed in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        x = randn(700, 256, seed=seed).bfloat16()
+        assert max(map(error, step(compiled, "row", x), step(eager, "row", x))) < 2**-6
+
+
 def a_group_of_one():
     from torch_support import error, randn
 

@@ -242,6 +242,15 @@ def test_launches_do_not_grow_with_the_experts(name, count, monkeypatch):
         assert len(launches) == count
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="it runs no kernel")
+def test_a_compiled_op_keeps_no_table_in_a_cuda_graphs_pool(monkeypatch):
+    monkeypatch.setattr("narrowcast_backends.interpreter._interpret", lambda *_: None)
+    monkeypatch.setattr("narrowcast.torch._launch._table", None)
+    layer = torch.compile(grouped(2, bias=False), backend="aot_eager", fullgraph=True)
+    with dispatch.using(dispatch.Dispatcher("cuda", "sm90")), torch.no_grad():
+        assert layer(randn(3, 40), on_device([1, 2])).shape == (3, 24)
+
+
 def test_no_layer_returns_a_view_on_which_fsdp_would_lose_its_hook():
     x = randn(4, 2, 32, grad=True)
     with quantized("current"):

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -18,6 +19,9 @@ from narrowcast_core.host import Arrays
 _guards: Any = torch._C._dynamo.guards
 raw_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0)
 _current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", lambda: 0)
+
+IN_GRAPH = ContextVar("in_graph", default=False)
+"""Inductor warms a CUDA graph up in its own pool, and raises if an op keeps any of that memory."""
 
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
@@ -75,7 +79,7 @@ def launch(executable: Executable, arrays: Sequence[Any]) -> Arrays:
     buffers += [None] * len(offsets)
     if program.table is not None:
         entries, device = addresses[: len(arrays)] + program.records, arrays[0].device
-        if is_capturing(device):
+        if IN_GRAPH.get() or is_capturing(device):
             table = Mirror(torch.int64, device).holding(entries)
         else:
             table = _table(tuple(entries), device, stream)

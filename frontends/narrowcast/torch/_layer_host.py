@@ -15,7 +15,7 @@ from torch import Tensor
 from narrowcast.torch import _checkpoints, _context, _gathered, _logits
 from narrowcast.torch._delayed import Backward
 from narrowcast.torch._host import HOST, TorchHost, read_signature, signature, write_back
-from narrowcast.torch._launch import launch
+from narrowcast.torch._launch import IN_GRAPH, launch
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_backends.recording import Recording, record
@@ -126,7 +126,12 @@ def _run(name: str, arrays: list[Any], stateful: bool = False) -> list[Tensor]:
     _context.remember()
     op, results, seen = _OPS[name], [], set()
     updates = op.updates(_specs(tuple(arrays))) if stateful else ()
-    for i, x in enumerate(execute(op, tuple(arrays))):
+    token = IN_GRAPH.set(True)
+    try:
+        found = execute(op, tuple(arrays))
+    finally:
+        IN_GRAPH.reset(token)
+    for i, x in enumerate(found):
         if x is not None and i not in updates:
             # The compiler takes each result to own its memory. A note may be an amax as given.
             memory = x.untyped_storage().data_ptr()
