@@ -1,13 +1,15 @@
 """layernorm, layernorm_dense, layernorm_mlp and activation."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jax_support import amaxes, assert_same_up_to_summation, quantizers, step
+from jax_support import amaxes, assert_equal, assert_same_up_to_summation, quantizers, step
+from narrowcast.jax import SAVED_NAMES
 from narrowcast.jax.activation import activation
 from narrowcast.jax.layernorm import layernorm
 from narrowcast.jax.layernorm_dense import layernorm_dense
@@ -154,3 +156,25 @@ X, GAIN, KERNELS = normal(3, 24), normal(24), (normal(24, 1, 8), normal(8, 24))
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+def test_a_checkpoint_policy_can_keep_or_offload_what_is_saved():
+    (g, *given), sets = operands(), (quantizers("delayed"), quantizers("delayed"))
+    names, policies = SAVED_NAMES, jax.checkpoint_policies
+    offload = policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=list(names),
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+    def program(function):
+        return str(jax.make_jaxpr(step(function))(g, *given, sets))
+
+    keeping = jax.checkpoint(mlp, policy=policies.save_only_these_names(*names))
+    moving = jax.checkpoint(mlp, policy=offload)
+    plain, *others = (program(f).count("name=_run") for f in (mlp, keeping, jax.checkpoint(mlp)))
+    # Only the norm's statistics are computed again; without the names, five more ops are.
+    assert others == [plain + 1, plain + 6]
+    assert re.search(r"f8_e4m3fn\w*<host>", program(moving))
+    assert_equal(*(jax.jit(step(f))(g, *given, sets) for f in (moving, mlp)))

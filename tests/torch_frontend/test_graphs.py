@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import narrowcast.torch as te
 import torch_graph_model
+from narrowcast.cli.bench import with_torch, workload
 from support import RECIPES, every_recipe
 from torch_support import DEVICE, assert_equal, linear, mlp, quantized, randn
 
@@ -142,3 +143,14 @@ def test_without_a_gpu_nothing_changes():
     layer = linear()
     assert graphed(layer, "delayed", randn(7, 24)) is layer
     assert "forward" not in vars(layer)
+
+
+def test_the_benchmarks_of_graphs_memory_and_experts_run(graphs, monkeypatch):
+    monkeypatch.setattr(workload, "ROUNDS", 1)
+    monkeypatch.setattr(workload, "_BURST_SECONDS", 0)
+    given = ["graph", "memory", "experts"], workload.INTERPRETED, "float32", {"row": RECIPES["row"]}
+    experts, graph, memory = map(workload.race, with_torch.workloads(*given))
+    assert max(result["speedup"] for name, result in experts.items() if name != "row") == 1
+    assert list(graph) == ["float32", "row"]
+    held = {name: result["mebibytes_after_forward"] for name, result in memory.items()}
+    assert held["checkpoint"] < held["plain"] / 2

@@ -12,9 +12,9 @@ from jax.custom_derivatives import SymbolicZero
 from narrowcast.jax import _manual, _partition, _state
 from narrowcast.jax._folded import unwrapped
 from narrowcast.jax._host import JaxHost
-from narrowcast.jax._residuals import named
 from narrowcast.jax._placement import LETTERS, Placement
 from narrowcast.jax._quantized import is_quantized
+from narrowcast.jax._residuals import named
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays

@@ -16,6 +16,8 @@ def named(saved: Arrays, roles: Sequence[str | None]) -> Arrays:
     """`roles` are those of the first arrays."""
 
     def name(x: Any, role: str | None) -> Any:
-        return jax.tree.map(lambda leaf: checkpoint_name(leaf, f"narrowcast_{role}"), x) if role else x
+        return (
+            jax.tree.map(lambda leaf: checkpoint_name(leaf, f"narrowcast_{role}"), x) if role else x
+        )
 
     return tuple(map(name, saved, itertools.chain(roles, itertools.repeat(None))))

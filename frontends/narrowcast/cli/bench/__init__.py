@@ -78,5 +78,7 @@ def render(report: dict[str, Any]) -> str:
             for result in results
         ]
         tables.append(table([[title, *(_COLUMNS[key][0] for key in keys)], *rows]))
-    nothing = "Nothing was timed: only linear and mlp run in JAX, and quantize needs a GPU."
+    nothing = (
+        "Nothing was timed: only linear and mlp run in JAX, and graph and quantize need a GPU."
+    )
     return "\n\n".join([info.describe(report), *(tables or [nothing])])

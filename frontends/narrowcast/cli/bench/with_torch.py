@@ -17,10 +17,12 @@ from narrowcast.cli.bench import (
     llama,
     optimizer,
     permutation,
+    tools,
     workload,
 )
 from narrowcast.cli.bench.workload import Sizes, Variant, Workload
 from narrowcast.recipe import Product, Recipe
+from narrowcast.torch import _capture
 from narrowcast.torch._delayed import fresh_state
 from narrowcast.torch._host import HOST, capabilities, default_device
 from narrowcast_core.cast import Cast
@@ -162,6 +164,10 @@ def workloads(
         yield decode.workload(sizes.decode, dtype, recipes, _wait)
     for size in workload.EXPERTS[sizes] if "experts" in kinds else ():
         yield experts.workload(size, dtype, recipes, _training, _wait)
+    if "graph" in kinds and _capture.Capturer.available():
+        yield tools.graphs(workload.SMALL_BLOCKS[sizes], dtype, recipes, _training, _wait)
+    if "memory" in kinds:
+        yield tools.memory(workload.SMALL_BLOCKS[sizes], dtype, recipes, _training, _wait)
     if "optimizer" in kinds:
         yield from optimizer.workloads(block, recipes, _wait)
     if "permutation" in kinds:

@@ -52,6 +52,8 @@ KINDS = (
     "block",
     "decode",
     "experts",
+    "graph",
+    "memory",
     "optimizer",
     "permutation",
     "cross-entropy",
@@ -70,6 +72,12 @@ EXPERTS = {
     INTERPRETED: ((2, 32, 32, 32, False),),
 }
 """The experts; the rows, inputs and outputs; and whether the rows are shared out evenly."""
+SMALL_BLOCKS = {
+    ON_GPU: Block(1, 2048, 2048, 8192, 16, 16),
+    ON_CPU: Block(1, 256, 256, 1024, 4, 4),
+    INTERPRETED: INTERPRETED.block,
+}
+"""Where the host's time would count, but for a graph."""
 QUANTIZE_SHAPE = 16384, 14336
 QUANTIZERS = {
     "delayed": Cast("e4m3", scale="delayed"),
