@@ -39,12 +39,12 @@ class Layout:
 
     @staticmethod
     def of_input(plan: Plan, training: bool) -> Layout:
-        return Layout.of(plan.fprop.lhs, plan.wgrad.rhs if plan.wgrad and training else None)
+        return Layout.of(plan._forward.lhs, plan.wgrad.rhs if plan.wgrad and training else None)
 
     @staticmethod
     def of_weight(plan: Plan, training: bool) -> Layout:
         """Of a weight `[out, in]`."""
-        return Layout.of(plan.fprop.rhs, plan.dgrad.rhs if plan.dgrad and training else None)
+        return Layout.of(plan._forward.rhs, plan.dgrad.rhs if plan.dgrad and training else None)
 
     def flipped(self) -> Layout:
         """The same arrays, as those of the transposed matrix."""

@@ -8,9 +8,11 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple
 
 from narrowcast_core.cast import Cast
-from narrowcast_core.checks import check_flag
+from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.numerics.delayed import History
 from narrowcast_core.value import Value
+
+PRODUCTS = "fprop", "dgrad", "wgrad"
 
 
 def _check_type(name: str, value: object, kind: type, optional: bool = False) -> None:
@@ -60,7 +62,7 @@ class Plan(Recipe, Value):
     """A recipe spelled out, for input `X`, weight `W` and output gradient `G`.
 
     Args:
-        fprop: `Y = X @ W.T`; its operands are X, then W.
+        fprop: `Y = X @ W.T`; its operands are X, then W. None computes it in high precision.
         dgrad: `dX = G @ W`; G, then W. None computes it in high precision.
         wgrad: `dW = G.T @ X`; G, then X. None computes it in high precision.
         history: how the scales of delayed casts are updated.
@@ -68,7 +70,7 @@ class Plan(Recipe, Value):
             the originals.
     """
 
-    fprop: Product
+    fprop: Product | None
     dgrad: Product | None
     wgrad: Product | None
     _: KW_ONLY
@@ -76,28 +78,38 @@ class Plan(Recipe, Value):
     dequantize_saved: bool = False
 
     def __post_init__(self) -> None:
-        _check_type("fprop", self.fprop, Product)
+        _check_type("fprop", self.fprop, Product, optional=True)
         _check_type("dgrad", self.dgrad, Product, optional=True)
         _check_type("wgrad", self.wgrad, Product, optional=True)
         _check_type("history", self.history, History)
         check_flag("dequantize_saved", self.dequantize_saved)
         if self.dequantize_saved and self.dgrad and self.wgrad:
             raise ValueError("dequantize_saved=True needs dgrad or wgrad to be None")
+        if self.dequantize_saved and not self.fprop:
+            raise ValueError("dequantize_saved=True needs a quantized fprop")
         if self.history != History() and not self.delayed:
             raise ValueError(f"history={self.history} needs a Cast with scale='delayed'")
 
-        for name, product, forward in (
-            ("dgrad", self.dgrad, self.fprop.rhs),
-            ("wgrad", self.wgrad, self.fprop.lhs),
-        ):
+        (x, _), (w, _), _ = self.pairs()
+        for name, product, forward in ("dgrad", self.dgrad, w), ("wgrad", self.wgrad, x):
             # Otherwise a pass that needs no gradient, like a checkpoint's first, would see no amax.
-            if product and product.rhs.delayed and not forward.delayed:
+            if product and product.rhs.delayed and not (forward and forward.delayed):
                 raise ValueError(
                     f"{name}.rhs can be delayed only if fprop's cast of that tensor is"
                 )
 
     def plan(self) -> Plan:
         return self
+
+    @property
+    def _forward(self) -> Product:
+        """`fprop`, for what stores or sends its operands as codes."""
+        if self.fprop is None:
+            raise UnsupportedError(
+                "this needs the codes of a forward product, which the recipe leaves in high "
+                "precision; give a recipe that quantizes it"
+            )
+        return self.fprop
 
     def products(self) -> Iterator[Product]:
         return filter(None, (self.fprop, self.dgrad, self.wgrad))
@@ -111,7 +123,8 @@ class Plan(Recipe, Value):
         """For X, W and G: its Cast as it is, and transposed, given which gradients are wanted."""
         g, w_t = (self.dgrad.lhs, self.dgrad.rhs) if self.dgrad and dx else (None, None)
         g_t, x_t = (self.wgrad.lhs, self.wgrad.rhs) if self.wgrad and dw else (None, None)
-        return (self.fprop.lhs, x_t), (self.fprop.rhs, w_t), (g, g_t)
+        x, w = (self.fprop.lhs, self.fprop.rhs) if self.fprop else (None, None)
+        return (x, x_t), (w, w_t), (g, g_t)
 
     @property
     def delayed(self) -> bool:
@@ -122,8 +135,8 @@ class Plan(Recipe, Value):
         return any(cast.stochastic for cast in self.casts())
 
     def as_fnuz(self) -> Plan:
-        dgrad, wgrad = (product and product.as_fnuz() for product in (self.dgrad, self.wgrad))
-        return replace(self, fprop=self.fprop.as_fnuz(), dgrad=dgrad, wgrad=wgrad)
+        fprop, dgrad, wgrad = (p and p.as_fnuz() for p in (self.fprop, self.dgrad, self.wgrad))
+        return replace(self, fprop=fprop, dgrad=dgrad, wgrad=wgrad)
 
 
 class Setting(NamedTuple):

@@ -14,6 +14,7 @@ from narrowcast_core.recipes import (
     MXFP8BlockScaling,
     NVFP4BlockScaling,
 )
+from narrowcast_core.rules import Rule, Rules
 
 __all__ = [
     "CustomRecipe",
@@ -31,4 +32,6 @@ __all__ = [
     "Product",
     "QuantizerRole",
     "Recipe",
+    "Rule",
+    "Rules",
 ]

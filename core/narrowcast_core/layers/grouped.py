@@ -208,7 +208,7 @@ class Grouped(Products):
         if self._dgrad:
             return quantizer.cols(self._over(host), _source(w), saved, key)
         if self.plan and self._dequantizes:
-            w = (_values(host, self.plan.fprop.rhs, self.dtype, saved, features, ABSENT),)
+            w = (_values(host, self.plan._forward.rhs, self.dtype, saved, features, ABSENT),)
         return _plain(w)
 
     def _saved_input(
@@ -219,6 +219,6 @@ class Grouped(Products):
             return quantizer.cols(grouping, x, saved, key)
         if self.plan and self._dequantizes:
             return _plain(
-                (_values(host, self.plan.fprop.lhs, self.dtype, saved, features, groups),)
+                (_values(host, self.plan._forward.lhs, self.dtype, saved, features, groups),)
             )
         return self._computed(host, INPUT, x)

@@ -73,7 +73,7 @@ class Products:
 
     @functools.cached_property
     def _fprop(self) -> Matmul | None:
-        if self.plan is None:
+        if not (self.plan and self.plan.fprop):
             return None
         product = self._reading(self.plan.fprop.swapped(), INPUT, 0).swapped()
         return Matmul(self._reading(product, WEIGHT, 0), self.dtype)
@@ -275,7 +275,7 @@ class Linear(Products):
             return self._original(host, tensor, saved)
         if self.plan is None or not self.plan.dequantize_saved:
             return self._original(host, tensor, source)
-        cast = self.plan.fprop.rhs if tensor == WEIGHT else self.plan.fprop.lhs
+        cast = self.plan._forward.rhs if tensor == WEIGHT else self.plan._forward.lhs
         return host.run(Dequantize(cast, self.dtype), *saved)[0][:, :features]
 
     def _dot(self, host: Host, a: Array, b: Array, dtype: str, bias: Array = None) -> Array:

@@ -144,7 +144,7 @@ def travelling_cast(plan: Plan | None) -> Cast | None:
 
     Its scales must lie within a row, so that the experts quantize them to the same values again.
     """
-    if plan is None or not (plan.wgrad or plan.dequantize_saved):
+    if plan is None or plan.fprop is None or not (plan.wgrad or plan.dequantize_saved):
         return None
     cast = plan.fprop.lhs
     return cast if cast.block[0] == 1 and cast.scale != "nvfp4" and not cast.stochastic else None

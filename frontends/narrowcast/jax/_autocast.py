@@ -10,6 +10,7 @@ from narrowcast.jax._mesh import MeshResource, global_shard_guard
 from narrowcast_backends import dispatch
 from narrowcast_core.checks import check_flag
 from narrowcast_core.plan import Recipe, Setting, check_recipe
+from narrowcast_core.rules import needs_name
 
 _active = jax.make_user_context(None)  # Part of the key of every jit cache.
 
@@ -24,6 +25,15 @@ def make_setting(recipe: Recipe | None, emulate: bool) -> Setting:
     setting = Setting.of(recipe, emulate)
     dispatch.current().admit_if_forced(setting)
     return setting
+
+
+def for_layer(setting: Setting, name: str | None) -> Setting:
+    if name is None and needs_name(setting):
+        raise ValueError(
+            "rules go by name, and this layer has none; call narrowcast.jax.nnx.name_layers(model)"
+            " for an NNX model, or give create_set a name="
+        )
+    return setting.for_layer(name or "")
 
 
 @contextlib.contextmanager

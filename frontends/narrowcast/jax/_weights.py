@@ -15,6 +15,7 @@ from narrowcast.jax._quantized import TRAINING, Quantized, converted, is_quantiz
 from narrowcast_core.checks import UnsupportedError, check_flag, check_integer
 from narrowcast_core.layout import Layout
 from narrowcast_core.plan import Recipe, Setting
+from narrowcast_core.rules import needs_name
 
 Skip: TypeAlias = str | Iterable[str] | Callable[[str], Any]
 
@@ -42,6 +43,11 @@ def _refuse_gradient(*_: Any) -> NoReturn:
 
 def stored(kernel: Any, setting: Setting, training: bool, summed: int, depth: int) -> Quantized:
     check_flag("training", training)
+    if needs_name(setting):
+        raise UnsupportedError(
+            "kernels are not quantized ahead by Rules; give one recipe at a time, and skip the "
+            "layers that take another"
+        )
     layout = Layout.of_weight(capabilities().admit(setting), training).flipped()
     (kernel,) = as_operands(kernel=kernel)
     q: Quantized = converted(_undifferentiated(kernel), layout, summed, depth)

@@ -8,7 +8,7 @@ import jax
 
 from narrowcast._capabilities import compute_capability, support
 from narrowcast.jax import _state
-from narrowcast.jax._autocast import active, make_setting
+from narrowcast.jax._autocast import active, for_layer, make_setting
 from narrowcast.jax._host import capabilities
 from narrowcast_core.checks import check_defaults, check_integer
 from narrowcast_core.host import Array
@@ -40,6 +40,7 @@ class QuantizerSet:
 
     _setting: Setting | None = field(metadata={"static": True})
     _state: _state.State | None
+    _name: str = field(default="", metadata={"static": True})
 
     def _quantizer(self, tensor: str) -> _Quantizer | None:
         if self._state is None:
@@ -66,9 +67,18 @@ noop_quantizer_set = QuantizerSet(None, None)
 class QuantizerFactory:
     @staticmethod
     def create_set(
-        *, fp8_recipe: Recipe | None = None, n_groups: int | None = None, emulate: bool = False
+        *,
+        fp8_recipe: Recipe | None = None,
+        n_groups: int | None = None,
+        emulate: bool = False,
+        name: str | None = None,
     ) -> QuantizerSet:
-        """A set for one layer. Without a recipe it takes that of `autocast`, or none outside it."""
+        """A set for one layer. Without a recipe it takes that of `autocast`, or none outside it.
+
+        `name` is the layer's, for rules, reports and profiles.
+        """
+        if name is not None and not isinstance(name, str):
+            raise TypeError(f"name must be a string; got {name!r}")
         check_defaults("create_set", n_groups=(n_groups, None))
         setting = active()
         if fp8_recipe is not None:
@@ -77,8 +87,9 @@ class QuantizerFactory:
             setting = setting._replace(emulate=True)
         if setting is None:
             return noop_quantizer_set
-        plan = setting.plan
-        return QuantizerSet(setting, _state.initial(plan.history.length) if plan.delayed else None)
+        setting = for_layer(setting, name)
+        state = _state.initial(setting.plan.history.length) if setting.plan.delayed else None
+        return QuantizerSet(setting, state, name or "")
 
 
 class ScalingMode(enum.Enum):

@@ -20,6 +20,7 @@ from narrowcast.torch import (
     transformer,
 )
 from narrowcast.torch._convert import convert
+from narrowcast.torch._names import name_layers
 from narrowcast.torch.attention import (
     DotProductAttention,
     InferenceParams,
@@ -152,6 +153,7 @@ __all__ = [
     "moe_sort_chunks_by_index",
     "moe_sort_chunks_by_index_with_probs",
     "moe_unpermute",
+    "name_layers",
     "optimizers",
     "parallel_cross_entropy",
     "permutation",

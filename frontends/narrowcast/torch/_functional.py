@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from narrowcast.torch import _context, _dtensor, _linear, _norm, _splitting, _stand_ins
 from narrowcast.torch._autocast import active_key, layer_key, state_width
+from narrowcast.torch._names import is_named, needs_names, product_names
 from narrowcast.torch._postponed import queue_of
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
@@ -171,8 +172,12 @@ def keys_of(owner: Scaled, key: str) -> tuple[str, ...]:
     """The recipe's key or, if the recipe goes by name, that of each of the layer's products."""
     if not key.endswith(_context.BY_NAME):
         return (key,)
-    names = dict.fromkeys(owner._product_names().values())  # type: ignore[operator]
-    return tuple(layer_key(key, name) for name in names)
+    if not is_named(owner) and needs_names(key):
+        raise ValueError(
+            f"rules go by name, and this {type(owner).__name__} has none; give it a name=, or "
+            "call narrowcast.torch.name_layers(model) to name each layer by its path"
+        )
+    return tuple(layer_key(key, name) for name in product_names(owner))
 
 
 def calibration(owner: Scaled, device: torch.device) -> tuple[tuple[str, ...], Tensor] | None:

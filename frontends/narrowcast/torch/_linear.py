@@ -75,7 +75,7 @@ def _configure(
     wanted = [None if given is None else dtype_name(given) for given in gradients]
     wanted[W] = next(filter(None, (wanted[W], *wanted[MORE:])), None)
     layer = Fused(plan, dtype_name(dtype), form, tuple(wanted[:MORE]), second_plan)
-    return _Config(layer, bool(plan and plan.delayed), any(each.stochastic for each in plans))
+    return _Config(layer, any(p.delayed for p in plans), any(p.stochastic for p in plans))
 
 
 def concrete(links: Links) -> Links:
@@ -244,6 +244,8 @@ def as_input(setting: str, y: Tensor, name: str | None = None, size: int = 1) ->
     If it is a shard over the group of that name, a scale for the whole tensor is shared.
     """
     plan = device_capabilities(y.device).admit(_context.SETTINGS[setting])
+    if plan.fprop is None:
+        return y
     layout = Layout.of_input(plan, torch.is_grad_enabled())
     shared = all(cast.standalone().amax_block == (0, 0) for cast in layout.casts())
     return quantize(y, layout, group=Group(name, int(size)) if name and shared else None)

@@ -23,10 +23,14 @@ class Storing(NamedTuple):
     setting: Setting
     preserve: bool
 
-    def layout(self, name: str, device: torch.device) -> Layout:
-        """Of the weight `[out, in]` of the product with that name. Grad mode decides the copies."""
+    def layout(self, name: str, device: torch.device) -> Layout | None:
+        """Of the weight `[out, in]` of the product with that name. Grad mode decides the copies.
+
+        None if that product is in high precision.
+        """
         found = device_capabilities(default_device() if device.type == "meta" else device)
-        return Layout.of_weight(found.admit(self.setting.for_layer(name)), torch.is_grad_enabled())
+        plan = found.admit(self.setting.for_layer(name))
+        return Layout.of_weight(plan, torch.is_grad_enabled()) if plan.fprop else None
 
     def blank(
         self, layout: Layout, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device

@@ -23,7 +23,8 @@ def serves(weight: QuantizedTensor, settings: tuple[str, ...], second: bool) -> 
         return False
     setting = _context.SETTINGS[settings[-1 if second else 0]]
     plan = device_capabilities(weight.device).admit(setting)
-    return bool(plan.dgrad or plan.dequantize_saved) and q._layout == Layout.of_weight(plan, True)
+    codes_suffice = bool(plan.fprop and (plan.dgrad or plan.dequantize_saved))
+    return codes_suffice and q._layout == Layout.of_weight(plan, True)
 
 
 class _Stack(torch.autograd.Function):

@@ -131,7 +131,8 @@ def _quantize(shape: tuple[int, int]) -> Workload:
     x = torch.randn(shape, dtype=torch.bfloat16, device=default_device())
 
     def ours(cast: Cast) -> Variant:
-        cast = capabilities().resolve(Plan(Product(cast, cast), None, None), emulate=True).fprop.lhs
+        plan = Plan(Product(cast, cast), None, None)
+        cast = capabilities().resolve(plan, emulate=True)._forward.lhs
         state = fresh_state(x.device) if cast.delayed else None
         return Variant(
             functools.partial(HOST.run, Quantize(cast, cast), x, state, None, None, None)

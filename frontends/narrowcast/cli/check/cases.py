@@ -254,9 +254,9 @@ class Suite:
                         f"dequantize {label}", partial(self._dequantize, op.casts[-1], *operand)
                     )
         for name, plan in self._plans(RECIPES).items():
-            if name != "delayed" and plan.fprop.rhs.mirrors:
+            if name != "delayed" and plan._forward.rhs.mirrors:
                 for m, k, _ in self._shapes[:2]:
-                    run = partial(self._transpose, plan.fprop.rhs, (m, k))
+                    run = partial(self._transpose, plan._forward.rhs, (m, k))
                     yield Case(f"transpose {name} {m, k}", run)
 
     def _product_cases(self) -> Iterator[Case]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from narrowcast.jax import _state
-from narrowcast.jax._autocast import active
+from narrowcast.jax._autocast import active, for_layer
 from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.quantize import QuantizerSet
 from narrowcast_core.checks import check_integer
@@ -23,6 +23,9 @@ from narrowcast_core.plan import Setting
 Initializer: TypeAlias = Callable[..., Array]
 Axes: TypeAlias = tuple[Any, ...]
 """For each axis: a logical name, or None."""
+
+_NAMES = {"": "", "_0": "fc1", "_1": "fc2"}
+"""By a product's suffix: what its name adds to the layer's, as in PyTorch."""
 
 
 class Parameter(NamedTuple):
@@ -100,15 +103,25 @@ class Layer:
             return None
         return self._random_key(stream)
 
+    @abc.abstractmethod
+    def _path(self) -> str | None:
+        """In the model, with dots between its parts. None if the layer cannot tell."""
+
+    def _named(self, suffix: str) -> tuple[Setting | None, str]:
+        """One product's recipe and name."""
+        setting, path = self._setting(), self._path()
+        name = ".".join(filter(None, (path, _NAMES[suffix])))
+        return setting and for_layer(setting, None if path is None else name), name
+
     def _quantizers(self, suffix: str = "") -> QuantizerSet:
-        setting, state = self._setting(), None
+        (setting, name), state = self._named(suffix), None
         if setting and setting.plan.delayed:
             state = self._delayed_state(_state.variable_names(suffix), setting.plan.history.length)
-        return QuantizerSet(setting, state)
+        return QuantizerSet(setting, state, name)
 
     def _sr_rng(self) -> Array:
-        setting = self._setting()
-        return self._rounding_key() if setting and setting.plan.stochastic else None
+        settings = (self._named(suffix)[0] for suffix in self._products)
+        return self._rounding_key() if any(s and s.plan.stochastic for s in settings) else None
 
 
 def check_size(name: str, value: object) -> int:

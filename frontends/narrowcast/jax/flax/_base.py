@@ -81,6 +81,12 @@ class Module(nn.Module, Layer):
         return {part: self.get_variable(collection, name) for part, name in (held or names).items()}
 
     @nn.nowrap
+    def _path(self) -> str:
+        """A stock layer's product goes by that layer's."""
+        hooked = getattr(self.parent, "dot_general_cls", None) is type(self)
+        return ".".join(self.path[:-1] if hooked else self.path)
+
+    @nn.nowrap
     def _rounding_key(self) -> Array:
         return self.make_rng("sr_rng") if self.has_rng("sr_rng") else None
 

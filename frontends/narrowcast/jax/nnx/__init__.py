@@ -7,6 +7,7 @@ that of the computation: by default, the input's.
 
 from narrowcast.jax._layers.transformer import TransformerLayerType
 from narrowcast.jax._state import Scaling
+from narrowcast.jax.nnx._base import name_layers
 from narrowcast.jax.nnx._linear import Linear
 from narrowcast.jax.nnx._modules import (
     DenseGeneral,
@@ -36,6 +37,7 @@ __all__ = [
     "grad",
     "make_dot_general_cls",
     "make_einsum_cls",
+    "name_layers",
     "quantize_params",
     "value_and_grad",
 ]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from narrowcast.jax._layers.base import Child, Layer, Parameter, Parts
 from narrowcast.jax._operands import as_operand
 from narrowcast_core.host import Array
 from narrowcast_core.numerics.delayed import DEFAULT_LENGTH
+
+_M = TypeVar("_M", bound=nnx.Module)
 
 
 def _hashable(option: Any) -> Any:
@@ -40,6 +42,7 @@ class Module(nnx.Module, Layer):
     """Comes first among a module's bases, and the definition second."""
 
     dtype: Any
+    _narrowcast_name: str
 
     def __init_subclass__(cls, **options: Any) -> None:
         definition = cls.__bases__[-1]
@@ -130,6 +133,9 @@ class Module(nnx.Module, Layer):
     def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:
         return {part: getattr(self, name).get_value() for part, name in names.items()}
 
+    def _path(self) -> str | None:
+        return getattr(self, "_narrowcast_name", None)
+
     def _rounding_key(self) -> Array:
         return self.sr_rngs() if hasattr(self, "sr_rngs") else None
 
@@ -138,3 +144,20 @@ class Module(nnx.Module, Layer):
 
     def _is_deterministic(self, deterministic: bool | None) -> bool:
         return self.deterministic if deterministic is None else deterministic
+
+
+def name_layers(model: _M) -> _M:
+    """Names each quantized layer by its path in `model`, in place, and returns the model.
+
+    A name is static, so layers that differ only in it are no longer equal to `jit`.
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(
+            f"model must be an NNX module; got a {type(model).__name__}. Linen's know their paths"
+        )
+    for path, layer in nnx.iter_modules(model):
+        if isinstance(layer, Module) and layer._products:
+            # A stock layer's product goes by that layer's.
+            own = path[:-1] if path[-1:] == ("dot_general",) else path
+            layer._narrowcast_name = ".".join(map(str, own))
+    return model

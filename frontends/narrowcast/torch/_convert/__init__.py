@@ -15,9 +15,11 @@ from narrowcast.torch._convert.report import Report
 from narrowcast.torch._convert.selection import Names, Skip
 from narrowcast.torch._host import device_capabilities
 from narrowcast.torch._model_init import Storing
+from narrowcast.torch._names import product_names
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast_core.checks import check_flag
 from narrowcast_core.plan import Recipe, Setting, check_recipe
+from narrowcast_core.rules import Rules
 
 _M = TypeVar("_M", bound=Module)
 
@@ -72,6 +74,9 @@ def convert(
     binding, above = binding_for(recipe, emulate), _ancestors(names, chosen)
     classes = _classes(names, chosen, above)
     storing = Storing(setting, preserve_high_precision_init_val)
+    _name(names)
+    if isinstance(recipe, Rules):
+        recipe._check_names([name for layer in chosen for name in _known_as(layer, names)])
     matrices, kept = weights.choose(names, chosen if quantize_weights else set(), storing)
     if not reasons:
         warnings.warn(f"convert found no linear layer in {type(model).__name__}", stacklevel=2)
@@ -80,12 +85,25 @@ def convert(
         _reclass(module, new)
     for module in names:
         _rebind(module, binding, module in chosen, module in above)
-        if isinstance(module, layers.ConvertedLinear | experts.ConvertedExperts):
-            module._narrowcast_name = names[module][0]
+    _name(names)
     weights.quantize(matrices, storing)
     if report:
         (print if report is True else report)(_report(recipe, names, reasons, kept))
     return model
+
+
+def _name(names: Names) -> None:
+    for module, (path, *_) in names.items():
+        if isinstance(module, Scaled):
+            module._narrowcast_name = path
+
+
+def _known_as(layer: Module, names: Names) -> list[str]:
+    """To rules, once it is converted. A stack of experts' matrices is a product of its own."""
+    if isinstance(layer, Scaled):
+        return [*product_names(layer)]
+    stacks = [key for key, w in layer.named_parameters(recurse=False) if w.dim() == 3]
+    return [f"{names[layer][0]}.{key}".lstrip(".") for key in stacks] or names[layer][:1]
 
 
 def _ancestors(names: Names, chosen: set[Module]) -> set[Module]:

@@ -45,7 +45,8 @@ def is_decoder(module: Module) -> bool:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _block_rows(key: str) -> int:
-    return _context.SETTINGS[key].plan.fprop.rhs.block[0] or 1
+    fprop = _context.SETTINGS[key].plan.fprop
+    return (fprop.rhs.block[0] if fprop else 0) or 1
 
 
 def obstacle(decoder: Any, key: str | None = None) -> str | None:
@@ -73,7 +74,7 @@ def obstacle(decoder: Any, key: str | None = None) -> str | None:
             return "a part is hooked or compiled, or has its own forward or recipe"
     key = key or active_key() or decoder._narrowcast_binding.key
     if key and key.endswith(_context.BY_NAME):
-        return "a CustomRecipe may quantize each projection differently"
+        return "a CustomRecipe or Rules may quantize each projection differently"
     # Stacked, they would share a block, and no checkpoint could hold the codes that were trained.
     if key and mlp.gate_proj.out_features % _block_rows(key):
         return "gate_proj's rows do not fill whole blocks"
@@ -107,6 +108,10 @@ class FusedDecoder(Converted):
     products = 2
     mlp: Any
     post_attention_layernorm: Any
+
+    def _product_names(self) -> dict[str, str]:
+        mlp = f"{self._narrowcast_name or ''}.mlp".lstrip(".")
+        return {"up_proj": f"{mlp}.gate_proj+up_proj", "down_proj": f"{mlp}.down_proj"}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         layer: Any = self if obstacle(self) else _Fusing(self)

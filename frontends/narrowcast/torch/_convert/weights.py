@@ -22,14 +22,16 @@ class Matrix(NamedTuple):
     holders: list[tuple[Module, str]]
 
 
-def _layouts(layer: Module, name: str, storing: Storing) -> dict[str, Layout]:
+def _layouts(layer: Module, name: str, storing: Storing) -> dict[str, Layout | None]:
     """By the name of each of the layer's matrices."""
     device = next(layer.parameters()).device
     if is_native(layer):
         products = layer._product_names()  # type: ignore[operator]
         return {key: storing.layout(product, device) for key, product in products.items()}
     layout = storing.layout(name, device)
-    return {"weight": layout.flipped() if mixin_for(layer) is ConvertedConv1D else layout}
+    return {
+        "weight": layout.flipped() if layout and mixin_for(layer) is ConvertedConv1D else layout
+    }
 
 
 def choose(
@@ -49,6 +51,8 @@ def choose(
             weight = layer._parameters.get(key)
             if weight is None:
                 kept[names[layer][0]] = "its weight is computed from other parameters"
+            elif layout is None:
+                kept[names[layer][0]] = "its forward product is in high precision"
             elif local(weight) is not weight:
                 raise UnsupportedError(
                     f"the weight of {names[layer][0] or 'the model'} is sharded already; "

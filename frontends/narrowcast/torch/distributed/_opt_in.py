@@ -289,7 +289,9 @@ def enable(model: Module, recipe: Recipe | None, emulate: bool) -> None:
         if stored or not all(p and not p._module_info.shared_modules for p in params):
             continue
         plan = device_capabilities(params[0].device).admit(product.setting)
-        if reason := _obstacle(params, _layout(product, plan), plan):
+        if plan.fprop is None:
+            left[product.name] = "the recipe's forward pass reads it in high precision"
+        elif reason := _obstacle(params, _layout(product, plan), plan):
             left[product.name] = reason
         else:
             chosen.append((params, product, plan))

@@ -58,6 +58,8 @@ def _gather(x: DTensor, key: str, sequences: int) -> Tensor:
     if not is_real(x._local_tensor):
         _check(None, x, key)
     plan = device_capabilities(x.device).admit(_context.SETTINGS[key])
+    if plan.fprop is None:
+        return x.redistribute(placements=[Replicate()])
     layout = Layout.of_input(plan, torch.is_grad_enabled())
     casts = layout.first.standalone(), layout.second and layout.second.standalone()
     rows = math.prod(x.shape[:-1]) // group.size

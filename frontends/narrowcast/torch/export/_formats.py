@@ -59,7 +59,7 @@ def check_rounding(cast: Cast) -> Cast:
 
 def weight_cast(recipe: Recipe | str) -> Cast:
     """As the recipe states it, before any architecture has made it FNUZ."""
-    return check_rounding(named_recipe(recipe).plan().fprop.rhs)
+    return check_rounding(named_recipe(recipe).plan()._forward.rhs)
 
 
 def named_recipe(recipe: Recipe | str) -> Recipe:

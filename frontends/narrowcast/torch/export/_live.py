@@ -102,7 +102,7 @@ def _planned(layers: dict[str, Any], plan: Plan, owner: Scaled, row: int = WEIGH
     weight = local(next(iter(layers.values())).weight)
     if isinstance(weight, QuantizedTensor):
         return _Product(layers, weight._layout.first)
-    cast = check_rounding(plan.fprop.rhs)
+    cast = check_rounding(plan._forward.rhs)
     return _Product(
         layers, cast, (owner, row, _context.state_width(plan)) if cast.delayed else None
     )
@@ -131,6 +131,8 @@ def _alone(name: str, layer: Any, recipe: Recipe | None) -> _Product | None:
         return None
     weight: Any = layer.weight
     setting = setting.for_layer(layer._product_names()["weight"])  # type: ignore[operator]
+    if setting.plan.fprop is None:
+        return None
     return _planned({name: layer}, device_capabilities(weight.device).admit(setting), layer)
 
 
@@ -151,7 +153,7 @@ def _grouped(
         if (matrices := names.stacks.get(f"{name}.{key}")) is None:
             raise _refusal(name, _choice.STACKED)
         plan = device_capabilities(module.down_proj.device).admit(setting.for_layer(label))
-        high = plan.fprop.rhs.block[0] or 1
+        high = plan._forward.rhs.block[0] or 1
         for expert, layers in enumerate(matrices):
             product = _planned(
                 layers, plan, module, TENSORS * (i * len(matrices) + expert) + WEIGHT
@@ -209,7 +211,7 @@ class _View:
         elif given is None:
             raise ValueError("this model has no recipe and no quantized weight; pass recipe=")
         else:
-            cast = check_rounding(given.plan().fprop.rhs).standalone()
+            cast = check_rounding(given.plan()._forward.rhs).standalone()
             self.form = Format.of(cast, layout, type(given).__name__)
             self.choice = _choice.choose_live(shapes, model, self.form, names.layers)
             self._plan_unconverted(modules | names.layers, cast)

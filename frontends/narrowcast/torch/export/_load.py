@@ -147,6 +147,8 @@ def _as_weight(q: Quantized, recipe: Recipe, like: Tensor, device: torch.device)
     """Its first copy keeps the checkpoint's codes. A recipe says how they are rewritten."""
     layout = q._layout
     for plan in recipe.plan(), _reading.recipe_for(q).plan():
+        if plan.fprop is None:
+            continue
         fitted = _reading.as_square(q, plan.fprop.rhs) or q
         if fitted._layout.first.storage() == plan.fprop.rhs.storage():
             q, layout = fitted, Layout.of_weight(plan, torch.is_grad_enabled())

@@ -174,7 +174,7 @@ def recipe_for(q: Quantized) -> Recipe:
     cast = q._layout.first
     pow2 = cast.scale == "pow2"
     if cast.scale == "nvfp4":
-        square = as_square(q, recipes.RECIPES["nvfp4"].plan().fprop.rhs)
+        square = as_square(q, recipes.RECIPES["nvfp4"].plan()._forward.rhs)
         return recipes.NVFP4BlockScaling(disable_2d_quantization=square is None)
     if cast.byte_scales:
         return recipes.MXFP8BlockScaling()

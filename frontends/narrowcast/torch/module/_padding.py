@@ -28,7 +28,7 @@ class Padding(torch.nn.Module):
     def _sizes(self, m_splits: Any, rows: int, spare: bool) -> tuple[list[int], list[int]]:
         """As given, and padded."""
         sizes, key = sizes_on_host(m_splits, self.num_gemms, rows, spare), active_key()
-        small = key and _context.SETTINGS[key].plan.fprop.lhs.byte_scales
+        small = key and (fprop := _context.SETTINGS[key].plan.fprop) and fprop.lhs.byte_scales
         return sizes, [round_up(size, self.align_size or (32 if small else 16)) for size in sizes]
 
 

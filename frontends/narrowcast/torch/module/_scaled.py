@@ -32,6 +32,8 @@ class Scaled(torch.nn.Module):
     """
 
     _scaling: Tensor
+    _narrowcast_name: str | None = None
+    """Its path in the model, once `convert` or `name_layers` has told it."""
     _is_fsdp_managed_module = False
     _is_grouped = False
     _postponed: Any = None

@@ -119,17 +119,16 @@ class TransformerEngineBaseModule(SplitLayer, Microbatched, QuantizedWeights, Le
         """The sizes are this rank's, and `axis` is the one that a parallel mode splits."""
         self._note_axis(name, axis)
         self._initializers[name] = Initializer(default_init if init_method is None else init_method)
-        if storing := STORING.get():
-            like = self._empty(0)
-            layout = storing.layout(self._product_name(name), like.device)
+        storing, like = STORING.get(), self._empty(0)
+        if storing and (layout := storing.layout(self._product_name(name), like.device)):
             weight: Tensor = storing.blank(layout, (rows, cols), like.dtype, like.device)
         else:
             weight = self._empty(rows, cols)
         self.register_parameter(name, Parameter(weight))
 
     def _product_name(self, weight: str) -> str:
-        """What a `CustomRecipe` is told of the product that this weight belongs to."""
-        return self.name or ""
+        """What recipes and reports call the product that this weight belongs to."""
+        return self.name or self._narrowcast_name or ""
 
     def _product_names(self) -> dict[str, str]:
         matrices = (key for key, how in self._initializers.items() if isinstance(how, Initializer))

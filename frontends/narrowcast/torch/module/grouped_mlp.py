@@ -54,7 +54,7 @@ class GroupedMLP(Groups):
         self._finish_building()
 
     def _product_name(self, weight: str) -> str:
-        return ".".join(filter(None, (self.name, weight.partition("_")[0])))
+        return ".".join(filter(None, (super()._product_name(weight), weight.partition("_")[0])))
 
     def extra_repr(self) -> str:
         sizes = f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}"

@@ -92,7 +92,9 @@ class LayerNormMLP(Normed):
         self._finish_building()
 
     def _product_name(self, weight: str) -> str:
-        return ".".join(filter(None, (self.name, weight.removesuffix("_weight"))))
+        return ".".join(
+            filter(None, (super()._product_name(weight), weight.removesuffix("_weight")))
+        )
 
     def extra_repr(self) -> str:
         sizes = f"hidden_size={self.hidden_size}, ffn_hidden_size={self.ffn_hidden_size}"

@@ -1,0 +1,49 @@
+"""Layers' names: their own or, failing that, their paths in a model."""
+
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn import Module
+
+from narrowcast.torch import _context
+from narrowcast.torch.module._scaled import Scaled
+from narrowcast_core.rules import needs_name
+
+_M = TypeVar("_M", bound=Module)
+_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
+
+
+def name_layers(model: _M) -> _M:
+    """Names each layer that was given no `name` by its path in `model`, and returns the model."""
+    for path, layer in layers_in(model):
+        layer._narrowcast_name = path
+    return model
+
+
+def layers_in(model: Module) -> list[tuple[str, Scaled]]:
+    """The paths leave out the wrappers of DDP, checkpoints and `torch.compile`."""
+    if not isinstance(model, Module):
+        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    if (compiled := model._modules.get(_WRAPPED[0])) is not None:
+        model = compiled
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        model = model.module
+    return [
+        (".".join(part for part in path.split(".") if part not in _WRAPPED), layer)
+        for path, layer in model.named_modules()
+        if isinstance(layer, Scaled)
+    ]
+
+
+def product_names(layer: Scaled) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(layer._product_names().values()))  # type: ignore[operator]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def needs_names(key: str) -> bool:
+    return needs_name(_context.SETTINGS[key])
+
+
+def is_named(layer: Scaled) -> bool:
+    return layer._narrowcast_name is not None or bool(getattr(layer, "name", None))
