@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._autocast import get_default_recipe
-from narrowcast.torch._convert import experts, layers, llama, selection, weights
+from narrowcast.torch._convert import layers, llama, selection, weights
 from narrowcast.torch._convert.binding import Binding, bind, binding_for, unbind
 from narrowcast.torch._convert.layers import Converted
 from narrowcast.torch._convert.report import Report
