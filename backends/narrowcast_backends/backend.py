@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
-from narrowcast_backends import portable
+from narrowcast_backends import portable, user_kernel
 from narrowcast_backends.kernels import (
     amax,
     apply,
@@ -83,6 +83,7 @@ KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     TopKGradient: top_k.lower_gradient,
     Transpose: transpose.lower,
     UpdateScales: update_scales.lower,
+    user_kernel.UserKernel: user_kernel.lower,
 }
 
 

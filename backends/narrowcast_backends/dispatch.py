@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from narrowcast_backends import reference
 from narrowcast_backends.runtime import Route, Runtime
 from narrowcast_backends.target import DeclinedError
+from narrowcast_backends.user_kernel import UserKernel
 from narrowcast_core.capabilities import (
     ARCHITECTURES,
     CPU,
@@ -155,8 +156,14 @@ class Dispatcher:
     def route(self, op: Op, specs: Specs, device: Device) -> Route:
         """Checks the operands, and picks how to run the op. Callers cache the answer."""
         results = op.infer(specs)
-        if any(0 in spec.shape for spec in specs + results if spec):
+        idle = isinstance(op, UserKernel) and op.idle
+        if idle or any(0 in spec.shape for spec in specs + results if spec):
             return reference.route(op)  # There is nothing to launch.
+        if isinstance(op, UserKernel) and device.kind != "cpu":  # Only a CPU can interpret it.
+            if not (self.backend and self.serves(device)):
+                why = self.obstacle(device) if device.kind == "gpu" else "no backend serves it"
+                raise RuntimeError(f"a Triton kernel cannot run on this {device.kind}: {why}")
+            return self.backend.route(op, specs, device.ordinal)
         if self.backend and self.serves(device):
             try:
                 return self.backend.route(op, specs, device.ordinal, self.tuned)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -77,6 +78,8 @@ class Program:
     """The position of a buffer that the host must fill with the operands' addresses."""
     records: list[int] = field(default_factory=list)
     """What follows the addresses in that table."""
+    origin: str = ""
+    """Sets it apart from a program whose kernels have the same names, and other code."""
 
     def inputs(self) -> list[Buffer | None]:
         return [spec and Buffer(i, spec) for i, spec in enumerate(self.operands)]
@@ -87,11 +90,23 @@ class Program:
 
     def launch(self, function: Any, programs: int, tile: Tile, **arguments: Any) -> None:
         """Arguments are buffers, then sizes. Those in upper case, and None, are constants."""
+        self.launch_with(function, programs, tile, arguments, str.isupper)
+
+    def launch_with(
+        self,
+        function: Any,
+        programs: int,
+        tile: Tile,
+        arguments: dict[str, Any],
+        is_constant: Callable[[str], bool],
+    ) -> None:
         given = [(name, arguments.pop(name)) for name in function.arg_names]
         if arguments:
             raise TypeError(f"{function} has no argument {', '.join(arguments)}")
         buffers = {name: value for name, value in given if isinstance(value, Buffer)}
-        constants = tuple((name, value) for name, value in given if name.isupper() or value is None)
+        constants = tuple(
+            (name, value) for name, value in given if is_constant(name) or value is None
+        )
         sizes = {name: value for name, value in given if name not in buffers | dict(constants)}
         if max(programs, *sizes.values(), 0) > MAX_SIZE:
             raise DeclinedError(f"an axis is longer than {MAX_SIZE} elements")

@@ -9,12 +9,13 @@ from types import ModuleType
 
 from narrowcast import recipe
 from narrowcast._capabilities import capabilities
+from narrowcast._launch import launch
 from narrowcast._quantize import quantize
 from narrowcast_core.cast import Cast
 from narrowcast_core.quantized import Quantized
 
 __version__ = "0.1.0"
-__all__ = ["Cast", "Quantized", "capabilities", "quantize", "recipe"]
+__all__ = ["Cast", "Quantized", "capabilities", "launch", "quantize", "recipe"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -47,6 +47,7 @@ LINE = "to be or not that is the question whether tis nobler in mind suffer é"
 WORDS = LINE.split()
 EXAMPLES = {
     "finetune": ("--steps 5 --recipe delayed --lora 2 --output tuned", "step 5: loss"),
+    "own_kernel": (None, r"PyTorch (\S+)\d, JAX \1\d\n.* by 0\.0\d%"),
     "own_recipe": (None, "own "),
     "perplexity": ("--windows 2 --recipes delayed mxfp4", r"mxfp4 +\d+\.\d\d +[+-]"),
     "transformer_layers": ("--recipe delayed", r"off: relative error \d\.\de-0[6-9]"),

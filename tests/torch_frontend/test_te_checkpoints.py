@@ -94,6 +94,16 @@ def test_the_scales_of_a_linear_layer(form):
     assert history(layer, 0) == [2, 4, 1]
 
 
+def test_the_scales_of_an_op():
+    state, op = fields([4, 2], [8]), te.ops.BasicLinear(24, 40)
+    passes = {
+        name: {key: value for key, value in state.items() if not key.endswith(other)}
+        for name, other in (("forward", "bwd"), ("backward", "fwd"))
+    }
+    op.load_state_dict({"weight": op.weight, "_extra_state": pickled(passes)})
+    assert scales(op) == [112, 224, 7168]
+
+
 @pytest.mark.parametrize(
     ("release", "backward"), [(1, [32, 0, 16, 0]), (2.0, [32, 16, 0, 0]), (2.8, [16, 0, 32, 0])]
 )

@@ -271,7 +271,7 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
         stride=_stride(*out[:2]),
         stride_t=_stride(*out[3:5]),
         partials=partials,
-        state_offset=op.slot * state.spec.shape[1] if state else 0,
+        state_offset=op.row * state.spec.shape[1] if state else 0,
         FIRST=op.rows and Copy.of(op.rows, source.spec.dtype, target, 0, op.slot, op.gaps),
         SECOND=op.cols and Copy.of(op.cols, source.spec.dtype, target, 1, op.slot, op.gaps),
         MIRRORED=op.mirrored,

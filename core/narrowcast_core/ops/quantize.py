@@ -33,6 +33,7 @@ class Quantize(Op):
             comes a note, which that op takes as the copy's amax.
         resumed: a delayed cast's note is its multiplier. No state is read or recorded.
         gaps: where a shard's rows and columns lie in the whole, for stochastic rounding.
+        skipped: how many of the layer's first rows the given state lacks.
     """
 
     rows: Cast | None
@@ -43,6 +44,7 @@ class Quantize(Op):
     deferred: int | None = None
     resumed: bool = False
     gaps: noise.Gaps = noise.NO_GAPS
+    skipped: int = 0
 
     @property
     def casts(self) -> list[Cast]:
@@ -67,9 +69,13 @@ class Quantize(Op):
         return next(tops, 0.0)
 
     @property
+    def row(self) -> int:
+        return self.slot - self.skipped
+
+    @property
     def slots(self) -> range:
         """Its rows of the state."""
-        return range(self.slot, self.slot + 1)
+        return range(self.row, self.row + 1)
 
     @property
     def stochastic(self) -> bool:
@@ -144,7 +150,7 @@ class Quantize(Op):
         if given is not None:
             return given
         if cast.delayed:
-            return delayed.current_multiplier(host, state[self.slot, None], cast.element.max)
+            return delayed.current_multiplier(host, state[self.row, None], cast.element.max)
         return cast.amax_block and spanning_amax(host, cast, host.xp.abs(prepare(host, cast, x)))
 
     def _encode(
@@ -172,7 +178,7 @@ class Quantize(Op):
         size = host.xp.nan_to_num(host.xp.abs(x), nan=0.0, posinf=0.0)
         amax = host.xp.amax(blocks.split(host, size, (0, 0)))
         here = host.arange(math.prod(state.shape), state).reshape(state.shape)
-        here = here == self.slot * state.shape[1] + delayed.AMAX
+        here = here == self.row * state.shape[1] + delayed.AMAX
         return host.xp.where(here, host.xp.maximum(state, amax), state)
 
     def axes(self, specs: Specs) -> Axes:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context
+from narrowcast.torch import _context, _two_states
 from narrowcast.torch._accumulation import Accumulation, Sum
 from narrowcast.torch._host import HOST, describe, dtype_name, random_key
 from narrowcast.torch._kept import keep_weights
@@ -302,8 +302,9 @@ def observe(
     dtype: torch.dtype,
 ) -> None:
     """As `_linear.observe`."""
+    host, state = _two_states.as_one(LAYER_HOST, state)
     taken, device = [_hold(w, settings, bool(i)) for i, w in enumerate(weights)], state.device
     held = tuple(how for _, how, _ in taken)
     core = _configure(dispatch.current(), settings, device, links, held, dtype)
     key = random_key(device) if any(plan.stochastic for plan in core.plans) else None
-    core.observe(LAYER_HOST, operands, [codes or w for w, _, codes in taken], state, key)
+    core.observe(host, operands, [codes or w for w, _, codes in taken], state, key)

@@ -132,10 +132,14 @@ def mlp(
     activation_params: tuple[tuple[str, float], ...] = (),
     first: bool | None = None,
     split: Split | None = None,
+    second: Scaled | None = None,
 ) -> Tensor:
-    """`dense`, the activation, and a second product. With `residual`, plus `x`."""
+    """`dense`, the activation, and a second product. With `residual`, plus `x`.
+
+    `second` is the second product's owner, if it has one of its own.
+    """
     if isinstance(x, DTensor) or isinstance(weight2, DTensor):
-        options: Any = {"activation_params": activation_params, "first": first}
+        options: Any = {"activation_params": activation_params, "first": first, "second": second}
         local = functools.partial(mlp, owner, activation=activation, residual=residual, **options)
         return _dtensor.mlp(local, owner, x, (weights1, biases1), (weight2, bias2), norm)
     x = plain(x) if residual else x
@@ -143,7 +147,7 @@ def mlp(
     operands = _operands(x, weights1, biases1, weight2, bias2, norm)
     fused = residual and output_dtype(x) == x.dtype  # Else the sum is promoted, as PyTorch does.
     links = _settings(norm), (activation, activation_params), fused, False
-    y = _run(owner, links, operands, first, split)
+    y = _run(owner, links, operands, first, split, second)
     return x + y if residual and not fused else y
 
 
@@ -168,7 +172,7 @@ def _operands(
     return x if norm is None else plain(x), w, joined(biases), weight2, bias2, gain, shift, *more
 
 
-def keys_of(owner: Scaled, key: str) -> tuple[str, ...]:
+def keys_of(owner: Scaled, key: str, second: Scaled | None = None) -> tuple[str, ...]:
     """The recipe's key or, if the recipe goes by name, that of each of the layer's products."""
     if not key.endswith(_context.BY_NAME):
         return (key,)
@@ -177,19 +181,35 @@ def keys_of(owner: Scaled, key: str) -> tuple[str, ...]:
             f"rules go by name, and this {type(owner).__name__} has none; give it a name=, or "
             "call narrowcast.torch.name_layers(model) to name each layer by its path"
         )
-    return tuple(layer_key(key, name) for name in product_names(owner))
+    keys = tuple(layer_key(key, name) for name in product_names(owner))
+    return keys if second is None else keys + keys_of(second, key)
 
 
-def calibration(owner: Scaled, device: torch.device) -> tuple[tuple[str, ...], Tensor] | None:
+def state_of(owner: Scaled, second: Scaled | None, width: int, device: torch.device) -> Any:
+    """The delayed state, if there is to be any. With two owners, the pair of theirs."""
+    if not width:
+        return None
+    state = owner._state(width, device)
+    return state if second is None else (state, second._state(width, device))
+
+
+def calibration(
+    owner: Scaled, device: torch.device, second: Scaled | None = None
+) -> tuple[tuple[str, ...], Any] | None:
     """The recipe's keys and the layer's state, if it is to record amaxes in high precision."""
     key = _context.calibration
     if key is None or _context.replaying:
         return None
-    return keys_of(owner, key), owner._state(state_width(key), device)
+    return keys_of(owner, key, second), state_of(owner, second, state_width(key), device)
 
 
 def _run(
-    owner: Scaled, links: _linear.Links, operands: Arrays, first: bool | None, split: Split | None
+    owner: Scaled,
+    links: _linear.Links,
+    operands: Arrays,
+    first: bool | None,
+    split: Split | None,
+    second: Scaled | None = None,
 ) -> Tensor:
     if split is not None and split.sequence and split.mode == COLUMN:
         operands = plain(operands[0]), *operands[1:]  # Each rank's codes have scales of their own.
@@ -204,7 +224,7 @@ def _run(
     # FSDP frees a weight until backward, so no codes of its size may be held in its place.
     parallel, queue = None if split is None else (*split.group, *split[1:]), queue_of(owner)
     links = *links, parallel, owner._is_fsdp_managed_module, queue is not None
-    if key is None and (observed := calibration(owner, w.device)):
+    if key is None and (observed := calibration(owner, w.device, second)):
         _linear.observe(observed[0], links, operands, observed[1], dtype)
     stock = key is None and accumulations is None and links[0] is None and w2 is None
     if stock and not held and split is None and queue is None:
@@ -212,11 +232,11 @@ def _run(
         return torch.nn.functional.linear(x, whole, operands[BIAS])
 
     width = state_width(key) if key else 0
-    state = owner._state(width, w.device) if width else None
+    state = state_of(owner, second, width, w.device)
     cache = key is not None and first is not None and cached is None
     if stored:
         cache, cached = False, None
-    keys = keys_of(owner, key) if key else ()
+    keys = keys_of(owner, key, second) if key else ()
     if split is not None and not torch.compiler.is_compiling():
         seen = vars(owner).setdefault("_agreed", set())
         _splitting.check_call(seen, split, keys, operands, cached is not None)

@@ -50,6 +50,18 @@ def _sizes_for(x: Tensor, sizes: Any, groups: int) -> Any:
     return Mirror(torch.int64, x.device).holding(listed)
 
 
+def row_factors(x: Tensor, probs: Tensor) -> Tensor:
+    """As a vector."""
+    if not isinstance(probs, Tensor):
+        raise TypeError(f"probs must be a tensor; got {type(probs).__name__}")
+    if not probs.is_floating_point() or probs.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
+        raise ValueError(
+            f"probs must have a float for each row of the input, {tuple(x.shape[:-1])}; "
+            f"got a {probs.dtype} tensor of shape {tuple(probs.shape)}"
+        )
+    return probs.flatten()
+
+
 def grouped(
     owner: Scaled,
     x: Tensor,
@@ -61,11 +73,13 @@ def grouped(
     *,
     keep_input: bool = False,
     first: bool | None = None,
+    second: Scaled | None = None,
 ) -> Tensor:
     """One product for each group of rows or, with an `activation`, two.
 
     Each product's weights are a matrix for each group, or one tensor `[groups, out, in]`. `owner`
-    keeps the delayed state, with a product's rows for each group.
+    keeps the delayed state, with a product's rows for each group; `second`, if it is given, keeps
+    the second product's.
     """
     parameters = [w for product in weights for w in product]
     w = parameters[0]
@@ -78,12 +92,7 @@ def grouped(
     dtype, groups = _functional.output_dtype(x, *parameters), len(w if w.dim() == 3 else weights[0])
     rows = as_rows(_functional.plain(x))
     if probs is not None:
-        if not probs.is_floating_point() or probs.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
-            raise ValueError(
-                f"probs must have a float for each row of the input, {tuple(x.shape[:-1])}; "
-                f"got a {probs.dtype} tensor of shape {tuple(probs.shape)}"
-            )
-        probs = probs.reshape(rows.shape[0])
+        probs = row_factors(x, probs)
     operands, key = (rows, bias, probs, _sizes_for(rows, sizes, groups)), active_key()
 
     keeper = owner if isinstance(owner, Microbatched) else None
@@ -96,14 +105,14 @@ def grouped(
     width, queue = state_width(key) if key else 0, queue_of(owner)
     managed, stacks = owner._is_fsdp_managed_module, tuple([tuple(each) for each in weights])
     links = groups, activation, keep_input, managed, queue is not None, owner._others
-    if key is None and (observed := _functional.calibration(owner, w.device)):
+    if key is None and (observed := _functional.calibration(owner, w.device, second)):
         _experts.observe(observed[0], links, operands, stacks, observed[1], dtype)
     y, codes = (_experts.layer if queue is None else _experts.eager_layer)(
-        _functional.keys_of(owner, key) if key else (),
+        _functional.keys_of(owner, key, second) if key else (),
         links,
         operands,
         stacks,
-        owner._state(width, w.device) if width else None,
+        _functional.state_of(owner, second, width, w.device),
         dtype,
         accumulations,
         ticket,

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _checkpoints, _context, _gathered, _logits
+from narrowcast.torch import _checkpoints, _context, _gathered, _logits, _two_states
 from narrowcast.torch._delayed import Backward
 from narrowcast.torch._host import HOST, TorchHost, read_signature, signature, write_back
 from narrowcast.torch._launch import IN_GRAPH, launch
@@ -212,11 +212,14 @@ LAYER_HOST = LayerHost()
 @functools.lru_cache(maxsize=4096)
 def _record(
     dispatcher: Dispatcher, function: Callable[..., Arrays], static: Any, *operands: Any
-) -> tuple[Recording | None, list[_Quantizes]]:
+) -> tuple[Recording | None, list[tuple[int, list[_Quantizes]]]]:
     specs, device = read_signature(operands)
     recording = record(functools.partial(function, static), specs, dispatcher, device)
-    ops = recording.ops if recording else []
-    return recording, [op for op in ops if isinstance(op, _Quantizes) and op.delayed_max]
+    delayed: dict[int, list[_Quantizes]] = {}  # By the operand that is their state.
+    for op in recording.ops if recording else ():
+        if isinstance(op, _Quantizes) and op.delayed_max:
+            delayed.setdefault(1 + _two_states.uses_second(op), []).append(op)
+    return recording, list(delayed.items())
 
 
 def run_pass(
@@ -224,18 +227,24 @@ def run_pass(
 ) -> Arrays:
     """`function(static, host, x, state, *rest)`, whose last result is the delayed state.
 
-    When eager, and where it can be, it is one recorded Program.
+    When eager, and where it can be, it is one recorded Program. `state` may be a pair, with one for
+    each product.
     """
+    if type(state) is tuple:
+        static = function, static, int(state[0].shape[0])
+        return run_pass(_two_states.run, static, x, *state, *rest)[:-1]
     arrays = [x, state, *rest]
     recording = None
     if is_eager(x):
         recording, delayed = _record(dispatch.current(), function, static, *signature(arrays))
     if recording is None:
         return function(static, LAYER_HOST, *arrays)[:-1]
-    if delayed:
-        arrays[1] = _state_to_use(delayed, state)
+    for operand, ops in delayed:
+        arrays[operand] = _state_to_use(ops, arrays[operand])
     for operand, dtype in recording.conversions:
         arrays.append(HOST.astype(arrays[operand], dtype))
     results = (_gathered.launch if _gathered.SOURCES else launch)(recording.executable, arrays)
     write_back(arrays[1], results[-1])
+    if function is _two_states.run:
+        write_back(arrays[2], results[-2])
     return results[:-1]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context, _splitting, _stand_ins
+from narrowcast.torch import _context, _splitting, _stand_ins, _two_states
 from narrowcast.torch._accumulation import Accumulation, Sum
 from narrowcast.torch._host import HOST, describe, device_capabilities, dtype_name, random_key
 from narrowcast.torch._kept import keep_weights
@@ -321,7 +321,8 @@ def observe(
     given = dispatch.current(), settings, x.device, links, held, dtype, *[None] * len(operands)
     core, _, stochastic = _configure(*given)
     key = random_key(x.device) if stochastic else None
-    core.observe(LAYER_HOST, (as_rows(x), *rest), state, key, codes)
+    host, state = _two_states.as_one(LAYER_HOST, state)
+    core.observe(host, (as_rows(x), *rest), state, key, codes)
 
 
 def _leading_axes(form: Form, x: Tensor) -> tuple[int, ...]:

@@ -203,7 +203,7 @@ def lower(op: GroupedQuantize, specs: Specs, target: Target) -> Program:
         partial_sums=partial,
         stride=stride,
         stride_t=stride_t,
-        slot=each.slot,
+        slot=each.row,
         state_width=state.spec.shape[1] if state else 0,
         FIRST=each.rows and Copy.of(each.rows, one.dtype, target, 0, each.slot),
         SECOND=each.cols and Copy.of(each.cols, one.dtype, target, 1, each.slot),

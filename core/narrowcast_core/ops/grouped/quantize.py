@@ -25,7 +25,7 @@ class GroupedQuantize(Unsplit):
     Without those two tables it quantizes weights: `x` is `[groups, rows, cols]` or, if they come in
     parts, the first of them, and all of them follow.
 
-    Group `g` has row `each.slot + 3 * g` of the state. A note has an entry for each group if it
+    Group `g` has row `each.row + 3 * g` of the state. A note has an entry for each group if it
     spans rows, and otherwise for each member. Slabs that no group has are left undefined.
     """
 
@@ -38,7 +38,7 @@ class GroupedQuantize(Unsplit):
 
     @property
     def slots(self) -> range:
-        return range(self.each.slot, self.each.slot + TENSORS * self.groups, TENSORS)
+        return range(self.each.row, self.each.row + TENSORS * self.groups, TENSORS)
 
     @functools.cached_property
     def plain(self) -> Quantize:
@@ -136,7 +136,7 @@ class GroupedQuantize(Unsplit):
         found = host.scan(lambda _, member: ((), op.amax.reference(host, member)), (), (x,))[1]
         for cast, amax, shared in zip((op.rows, op.cols), found, self.shared, strict=True):
             if cast and cast.delayed:
-                rows = state[op.slot :: TENSORS][:groups]
+                rows = state[op.row :: TENSORS][:groups]
                 amax = delayed.current_multiplier(host, rows, cast.element.max)[:, None]
             elif shared:
                 amax = _by_group(host, host.xp.maximum, amax, slabs, groups)
@@ -147,7 +147,7 @@ class GroupedQuantize(Unsplit):
         xp = host.xp
         size = xp.nan_to_num(xp.abs(host.astype(x, "float32")), nan=0.0, posinf=0.0)
         amax = _by_group(host, xp.maximum, xp.amax(size, (1, 2)), slabs, groups)
-        row = host.arange(state.shape[0], state) - self.each.slot
+        row = host.arange(state.shape[0], state) - self.each.row
         ours = (row >= 0) & (row < TENSORS * groups) & (row % TENSORS == 0)
         here = ours[:, None] & (host.arange(state.shape[1], state) == delayed.AMAX)[None, :]
         seen = host.rows(amax, xp.clip(row // TENSORS, 0, groups - 1))

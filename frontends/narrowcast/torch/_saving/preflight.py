@@ -17,7 +17,12 @@ from narrowcast.torch._saving import scales, weights
 from narrowcast_core.stored_format import CheckpointError
 
 _WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
-_FAITHFUL = Module.__module__, "narrowcast.torch.module.", "narrowcast.torch.moe"
+_FAITHFUL = (
+    Module.__module__,
+    "narrowcast.torch.module.",
+    "narrowcast.torch.moe",
+    "narrowcast.torch.ops.",
+)
 _SHOWN = 20
 
 

@@ -3,7 +3,8 @@
 It holds a multiplier `[slots]` and a history `[length, slots]` for each pass. A history is in our
 order: this step's amax, then the past ones with the newest last. Forward, each product has slots
 for its input, weight and output. Backward it has two, for the gradients of its output and input.
-A grouped layer's slots go by product in later releases, and by kind in earlier ones.
+A grouped layer's slots go by product in later releases, and by kind in earlier ones. An op
+keeps each pass in a dict of its own, and has no slots for the output or the input's gradient.
 """
 
 import io
@@ -20,6 +21,7 @@ from narrowcast_core.formats import E4M3, E4M3FNUZ, E5M2
 from narrowcast_core.numerics.delayed import DEFAULT_LENGTH, MAX_LENGTH
 
 _MAX_BYTES, _MAX_OPCODES = 64 * MAX_LENGTH, 100_000
+_OF_OP = object()
 
 
 def _fields(state: Any) -> Any:
@@ -30,6 +32,10 @@ def _fields(state: Any) -> Any:
             raise ValueError(f"{size} bytes are too many")
         data = as_bytes(state) if isinstance(state, Tensor) else state.getvalue()
         state = inert.read(io.BytesIO(data), _MAX_OPCODES)
+    if isinstance(state, dict) and state.keys() <= {"forward", "backward"}:  # An op's.
+        parts = [part for part in state.values() if isinstance(part, dict)]
+        if len(parts) == len(state):
+            return {key: value for part in parts for key, value in part.items()} | {_OF_OP: True}
     if state is None or (isinstance(state, dict) and state.keys() & {"recipe", "scale_fwd"}):
         return state
     raise ValueError("it holds no scales and no recipe")
@@ -100,8 +106,12 @@ def read(name: str, state: Any, products: int, grouped: bool) -> Tensor | None:
         if "Delayed" in getattr(recipe, "path", ""):
             _warn(name, "holds none that can be read")
         return None
-    forward, backward = _slots(fields, "fwd", 3 * products), _slots(fields, "bwd", 2 * products)
-    if grouped or products > 2:
+    spare = int(_OF_OP not in fields)
+    forward = _slots(fields, "fwd", (2 + spare) * products)
+    backward = _slots(fields, "bwd", (1 + spare) * products)
+    if not spare:
+        slots = [slot for i, g in enumerate(backward) for slot in (*forward[2 * i : 2 * i + 2], g)]
+    elif grouped or products > 2:
         slots = _grouped_slots(forward, backward)
     else:
         slots = [

@@ -9,6 +9,11 @@ from narrowcast.torch.module.base import Leaf
 from narrowcast_core.checks import check_choice
 
 
+def l2_normalize(x: Tensor, eps: float) -> Tensor:
+    size = x.shape[-1]
+    return normalize(x, Norm("rmsnorm", x.new_full((size,), size**-0.5), None, eps / size))
+
+
 class L2Normalization(Leaf):
     """`x / sqrt(sum(x ** 2) + eps)`, over the last axis."""
 
@@ -17,8 +22,7 @@ class L2Normalization(Leaf):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        size = x.shape[-1]
-        return normalize(x, Norm("rmsnorm", x.new_full((size,), size**-0.5), None, self.eps / size))
+        return l2_normalize(x, self.eps)
 
 
 def make_qk_norms(

@@ -93,6 +93,12 @@ class GroupedLinear(Groups):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return self._describe(f"num_gemms={self.num_gemms}, {sizes}")
 
+    def _added(self) -> Tensor | None:
+        if not self.use_bias or self.return_bias:
+            return None
+        biases = self._stack("bias", self.single_grouped_bias)
+        return biases[0] if self.single_grouped_bias else torch.stack(biases)
+
     def forward(
         self,
         inp: Tensor,
@@ -108,9 +114,7 @@ class GroupedLinear(Groups):
         """
         check_defaults("GroupedLinear", out=(out, None), dgrad_out=(dgrad_out, None))
         single = self.single_grouped_bias
-        biases, added = self._stack("bias", single), None
-        if self.use_bias and not self.return_bias:
-            added = biases[0] if single else torch.stack(biases)
+        biases, added = self._stack("bias", single), self._added()
         weights, keep = self._stack("weight", self.single_grouped_weight), self.save_original_input
         y = _grouped.grouped(
             self, inp, m_splits, [weights], added, keep_input=keep, first=is_first_microbatch
