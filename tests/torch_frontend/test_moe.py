@@ -1,6 +1,7 @@
 """The MoE layer against a plain loop over experts, and expert parallelism against one device."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import narrowcast.torch as te
 import ranks
+from narrowcast.torch.moe import _logits
 from support import STEADY
 from torch_parallel_support import assert_near, context
 from torch_support import DEVICE, assert_equal, error, randn
@@ -74,6 +76,27 @@ def test_it_compiles_whole_and_its_bias_evens_the_loads():
     assert_equal(eager.bfloat16().expert_bias, traced.expert_bias)
     with torch.autocast(DEVICE.type, torch.bfloat16):
         assert [each.dtype for each in traced.forward(x)] == [torch.bfloat16, torch.float32]
+
+
+def test_autocast_does_not_reach_the_routers_gradient():
+    layer, x = moe(), randn(9, WIDTH)
+    want = torch.autograd.grad(_logits(x, layer.router_weight), layer.router_weight, x[:, :EXPERTS])
+    with torch.autocast(DEVICE.type, torch.bfloat16):  # As a compiler traces backward.
+        logits = _logits(x, layer.router_weight)
+        assert_equal(torch.autograd.grad(logits, layer.router_weight, x[:, :EXPERTS]), want)
+
+
+def test_the_loads_follow_parameters_that_were_moved_one_by_one():
+    layer, real = (
+        moe(score_function="sigmoid", expert_bias=True, device=d) for d in ("meta", None)
+    )
+    layer.router_weight, layer.experts = real.router_weight, real.experts
+    layer.expert_bias = real.expert_bias.clone()
+    for each in layer, real:
+        each(randn(9, WIDTH))
+        each.update_expert_bias()
+    assert real.expert_bias.any()
+    assert_equal(layer.expert_bias, real.expert_bias)
 
 
 def test_a_state_dict_restores_the_delayed_scales_or_nothing():
@@ -159,6 +182,9 @@ def with_data_parallelism():
     with pytest.raises(ValueError, match="DDP would mix the different experts"):
         DistributedDataParallel(moe(ep_group=group))(mine)
     with pytest.raises(ValueError, match="same recipe"), context([None, "row"][group.rank()]):
+        moe(ep_group=group)(mine)
+    capturing = mock.patch("narrowcast.torch.distributed._experts.is_capturing")
+    with pytest.raises(ValueError, match="a CUDA graph cannot hold it"), capturing:
         moe(ep_group=group)(mine)
     with pytest.raises(ValueError, match="multiple of ep_group's 2 ranks"):
         te.MoE(8, 8, 3, 1, ep_group=group)

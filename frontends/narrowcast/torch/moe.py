@@ -38,7 +38,8 @@ class _Logits(torch.autograd.Function):
         (x, weight), (dx, dw) = ctx.saved_tensors, ctx.needs_input_grad
         dtype = torch.promote_types(x.dtype, weight.dtype)
         g = g.to(dtype)
-        return g @ weight.to(dtype) if dx else None, g.T @ x.to(dtype) if dw else None
+        with torch._C._DisableAutocast():  # A compiler traces this under forward's autocast.
+            return g @ weight.to(dtype) if dx else None, g.T @ x.to(dtype) if dw else None
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -161,9 +162,12 @@ class MoE(Leaf):
         super()._load_from_state_dict(*arguments)
         self._follow_router()
 
-    def _follow_router(self) -> None:
+    def _follow_router(self) -> Tensor:
+        """The loads. `fully_shard` and some loaders move parameters without telling the module."""
         load, device = self._load, self.router_weight.device
-        self._load = torch.zeros_like(load, device=device) if load.is_meta else load.to(device)
+        if load.device != device:
+            self._load = torch.zeros_like(load, device=device) if load.is_meta else load.to(device)
+        return self._load
 
     def extra_repr(self) -> str:
         return f"num_experts={self.num_experts}, topk={self.topk}, {self.score_function}"
@@ -176,11 +180,11 @@ class MoE(Leaf):
         """
         if self.expert_bias is None:
             raise ValueError("this MoE has no bias to update; build it with expert_bias=True")
+        load = self._follow_router()
         if dist.is_available() and dist.is_initialized():
-            dist.all_reduce(self._load, group=group)
-        short = self._load.sum() - self._load * self.num_experts
-        self.expert_bias.add_(short.sign(), alpha=rate)
-        self._load.zero_()
+            dist.all_reduce(load, group=group)
+        self.expert_bias.add_((load.sum() - load * self.num_experts).sign(), alpha=rate)
+        load.zero_()
 
     def _aux_loss(self, logits: Tensor) -> Tensor:
         if not self.aux_loss_coeff:
@@ -202,7 +206,7 @@ class MoE(Leaf):
         probs, indices, _ = _routing.top_k(logits, self.expert_bias, self._router)
         slots, counts = _routing.sort_by_expert(indices, self.num_experts)
         if self.expert_bias is not None and self.training:
-            self._load.add_(counts)
+            self._follow_router().add_(counts)
         if isinstance(experts, ExpertShare):
             routed = slots, probs, counts
             y = experts._on_tokens(x, routed, is_first_microbatch, self.quantize_dispatch)

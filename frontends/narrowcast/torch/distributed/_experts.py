@@ -18,9 +18,11 @@ from narrowcast.torch._host import HOST, device_capabilities, dtype_name
 from narrowcast.torch._layer_host import own, refuse_second_derivative
 from narrowcast.torch._recipes_in_step import describe
 from narrowcast.torch._routing import room
+from narrowcast.torch._upload import is_capturing
 from narrowcast.torch.module._parallel import Membership
 from narrowcast.torch.module.grouped_mlp import GroupedMLP
 from narrowcast_core.cast import Cast
+from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers import routing
@@ -188,6 +190,10 @@ class ExpertShare(GroupedMLP):
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_tokens(self, x: Tensor, routed: Arrays, first: bool | None, quantize: bool) -> Tensor:
         """`routed` has the tokens' slots and probabilities, and the counts of all the experts."""
+        if is_capturing(x.device):
+            raise UnsupportedError(
+                "a MoE with ep_group reads its sizes on the host, so a CUDA graph cannot hold it"
+            )
         (slots, probs, counts), key = routed, active_key()
         keys = keys_of(self, key) if key else ()
         self._check(keys, x, probs, quantize)
