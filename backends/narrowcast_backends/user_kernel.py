@@ -7,7 +7,8 @@ from typing import Any, cast
 
 from narrowcast_backends.program import Program, Width
 from narrowcast_backends.runtime import Executable, Launcher
-from narrowcast_backends.target import Target, Tile
+from narrowcast_backends.target import Target, Tile, Tiles
+from narrowcast_core.capabilities import CPU
 from narrowcast_core.host import Arrays, Host, Spec, Specs
 from narrowcast_core.ops.op import Axes, Op
 
@@ -75,8 +76,8 @@ def lower(op: UserKernel, specs: Specs, target: Target) -> Program:
 
 @functools.lru_cache(maxsize=256)
 def _interpreted(op: UserKernel, specs: Specs) -> Executable:
-    from narrowcast_backends.cuda.targets import TARGETS
     from narrowcast_backends.interpreter import Interpreter  # It imports Triton.
 
-    target = TARGETS["sm90"]  # Any would do.
+    # The kernel brings its own tile, so it reads nothing of a target.
+    target = Target(CPU, 32, 0, cast(Tiles, None))
     return Executable(lower(op, specs, target), Interpreter(target), 0)
