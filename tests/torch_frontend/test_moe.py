@@ -86,12 +86,12 @@ def test_autocast_does_not_reach_the_routers_gradient():
         assert_equal(torch.autograd.grad(logits, layer.router_weight, x[:, :EXPERTS]), want)
 
 
-def test_the_loads_follow_parameters_that_were_moved_one_by_one():
+def test_the_bias_still_moves_after_a_loader_assigns_tensors_one_by_one():
     layer, real = (
         moe(score_function="sigmoid", expert_bias=True, device=d) for d in ("meta", None)
     )
     layer.router_weight, layer.experts = real.router_weight, real.experts
-    layer.expert_bias = real.expert_bias.clone()
+    layer.expert_bias = real.expert_bias.bfloat16()
     for each in layer, real:
         each(randn(9, WIDTH))
         each.update_expert_bias()

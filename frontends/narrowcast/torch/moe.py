@@ -167,6 +167,8 @@ class MoE(Leaf):
         load, device = self._load, self.router_weight.device
         if load.device != device:
             self._load = torch.zeros_like(load, device=device) if load.is_meta else load.to(device)
+        if self.expert_bias is not None and self.expert_bias.dtype != torch.float32:
+            self.expert_bias = self.expert_bias.float()  # A loader assigned a narrow one.
         return self._load
 
     def extra_repr(self) -> str:
