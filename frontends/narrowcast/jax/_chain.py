@@ -128,7 +128,7 @@ def _place(
     return placement._replace(spreads=spreads)
 
 
-def _seed(x: Any, depth: int, rng: Array) -> Array:
+def seed_for(x: Any, depth: int, rng: Array) -> Array:
     """Without `rng`, one that changes whenever the data does. `depth` axes make up its rows."""
     if rng is not None:
         return jax.random.bits(rng, (2,), jnp.uint32).view(jnp.int32)
@@ -162,7 +162,7 @@ def _compute(
     apart = form.residual and is_quantized(x)
     links = form._replace(residual=False) if apart else form
     fixed = plan, links, x.dtype.name, tuple(sizes.items()), dispatcher, device, placement
-    seed = _seed(x, len(axes.x_kept), rng) if plan and plan.stochastic else None
+    seed = seed_for(x, len(axes.x_kept), rng) if plan and plan.stochastic else None
     y = _linear.run(_linear.Site(*fixed), operands, states, seed)
     if split is None or w2 is not None:
         y = y.reshape(shape) + dequantized(start) if apart else y.reshape(shape)

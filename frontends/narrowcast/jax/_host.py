@@ -216,7 +216,8 @@ def _run(op: Op, dispatcher: Dispatcher, device: Device, *arrays: Array) -> Arra
     def run(*arrays: Array) -> Arrays:
         plain = functools.partial(_PlainHost().run, op)
         if dispatcher.route(op, host.specs(arrays), device) == reference.route(op):
-            return plain(*arrays)  # XLA partitions and batches its own operations.
+            # XLA partitions and batches its own operations. An empty result is a constant to JAX.
+            return tuple(_partition.vary(x, varying) for x in plain(*arrays))
         if can_be_split():
             results = run_by_rule(op, dispatcher, device, False, *map(as_folded, arrays))
             return tuple(x and host.bitcast(x.array, x.dtype) for x in results)

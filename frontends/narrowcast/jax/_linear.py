@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -52,17 +53,17 @@ class _Static:
     state_dtypes: tuple[tuple[tuple[str, Any], ...], ...]
 
 
-def _key(seed: Array) -> Array:
+def key_from(seed: Array) -> Array:
     return None if seed is None else jnp.pad(seed, (0, 2))
 
 
 @jax.custom_jvp
-def _once(*arrays: Array) -> Arrays:
+def once(*arrays: Array) -> Arrays:
     """No gradient flows through the ops, so differentiating them again would give zeros."""
     return arrays
 
 
-@_once.defjvp
+@once.defjvp
 def _refuse(*_: Any) -> NoReturn:
     raise UnsupportedError(
         "a quantized layer has no second derivative; compute that term with quantization off"
@@ -78,7 +79,7 @@ def _forward(
     recorded = jnp.concatenate([rows for _, rows in begun]) if begun else None
     operands = tuple(map(site.placement.wrapped, operands, LETTERS))
     codes = site.placement.held(codes, site.form.held, dict(site.sizes))
-    y, saved, recorded = layer.forward(site.host, operands, recorded, _key(seed), codes)
+    y, saved, recorded = layer.forward(site.host, operands, recorded, key_from(seed), codes)
     return unwrapped(y), saved, [updated for updated, _ in begun], recorded
 
 
@@ -89,6 +90,24 @@ def _layer(site: Site, operands: Arrays, states: Any, seed: Array, codes: Arrays
     return _forward(site, layer, operands, states, seed, codes)[0]
 
 
+def check_trained(state: Mapping[str, Any]) -> None:
+    """Of the state of a product whose weight is differentiated, as a `custom_vjp` is given it."""
+    if not any(p.perturbed for p in state.values()):
+        warnings.warn(
+            "delayed scales will never move: the gradient is not taken with respect to their "
+            "state. Differentiate all the variables, and keep that part of the gradient as the "
+            "next state",
+            stacklevel=3,
+        )
+    elif "uses" not in state:
+        warnings.warn(
+            "this delayed state has no counter of its uses, so it goes wrong if a step passes "
+            "it to something that runs twice. Complete it with narrowcast.jax.restore("
+            "variables, model.init(...))",
+            stacklevel=3,
+        )
+
+
 def _layer_forward(site: Site, *primals: Any) -> tuple[Array, Arrays]:
     operands, states, seed, codes = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     wanted = tuple(
@@ -96,21 +115,9 @@ def _layer_forward(site: Site, *primals: Any) -> tuple[Array, Arrays]:
     )
     layer = Fused(site.plan, site.dtype, site.form, wanted)
     for weight, state in zip(WEIGHTS, primals[1], strict=False):
-        if wanted[weight] and not any(p.perturbed for p in state.values()):
-            warnings.warn(
-                "delayed scales will never move: the gradient is not taken with respect to their "
-                "state. Differentiate all the variables, and keep that part of the gradient as the "
-                "next state",
-                stacklevel=2,
-            )
-        elif wanted[weight] and "uses" not in state:
-            warnings.warn(
-                "this delayed state has no counter of its uses, so it goes wrong if a step passes "
-                "it to something that runs twice. Complete it with narrowcast.jax.restore("
-                "variables, model.init(...))",
-                stacklevel=2,
-            )
-    y, saved, updated, recorded = _forward(site, layer, _once(*operands), states, seed, codes)
+        if wanted[weight]:
+            check_trained(state)
+    y, saved, updated, recorded = _forward(site, layer, once(*operands), states, seed, codes)
     static = _Static(
         layer,
         tuple(tuple((name, part.dtype) for name, part in state.items()) for state in states),
@@ -123,10 +130,12 @@ def _layer_backward(site: Site, residuals: Arrays, g: Array) -> Arrays:
     static, saved, updated, recorded, seed = residuals
     if isinstance(g, SymbolicZero):
         return None, None, None, None
-    (g,) = _once(jnp.asarray(g))
+    (g,) = once(jnp.asarray(g))
     g = site.placement.wrapped(g, "mo" if site.form.activation else "mn")
     features = tuple(size for letter, size in site.sizes if letter in "kf")
-    gradients, recorded = static.layer.backward(site.host, g, saved, features, recorded, _key(seed))
+    gradients, recorded = static.layer.backward(
+        site.host, g, saved, features, recorded, key_from(seed)
+    )
     states = tuple(
         _state.finish(state, recorded[TENSORS * i : TENSORS * (i + 1)], dict(dtypes))
         for i, (state, dtypes) in enumerate(zip(updated, static.state_dtypes, strict=True))

@@ -30,6 +30,7 @@ W_NO_SHARD_AXES = "nvte_w_no_shard"
 W_FSDP_AXES = "nvte_w_fsdp"
 W_TP_AXES = "nvte_w_tp"
 W_JOINED_AXES = "nvte_w_joined"
+W_EXPERT_AXES = "nvte_w_expert"
 
 
 def _own_rules() -> dict[str, str | None]:
@@ -49,6 +50,7 @@ def _own_rules() -> dict[str, str | None]:
         W_FSDP_AXES: fsdp,
         W_TP_AXES: tensor,
         W_JOINED_AXES: None,
+        W_EXPERT_AXES: resource.ep_resource,
     }
 
 

@@ -31,11 +31,23 @@ def as_floats(**operands: Any) -> Arrays:
     return tuple(map(dequantized, as_operands(**operands)))
 
 
-def check_set(quantizer_set: object) -> None:
+def check_set(quantizer_set: object, groups: int | None = None) -> None:
     if not isinstance(quantizer_set, QuantizerSet):
         raise TypeError(
             f"quantizer_set must come from QuantizerFactory.create_set; got {quantizer_set!r}"
         )
+    due = () if groups is None else (groups,)
+    if quantizer_set.x and (found := quantizer_set.x.scale.shape[:-1]) != due:
+        raise ValueError(
+            f"this product needs a quantizer set from create_set(n_groups={groups}), but the "
+            f"delayed state of this one has the leading axes {found}"
+        )
+
+
+def check_pair(name: str, value: Any) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be a pair, with an entry for each of the two products")
+    return tuple(value)
 
 
 def check_bias(bias: Array, features: tuple[int, ...]) -> None:

@@ -43,7 +43,10 @@ OPTIONAL = "uses", "fitted_to"
 State = Mapping[str, Array]
 
 
-def initial(length: int) -> dict[str, Array]:
+def initial(length: int, groups: tuple[int, ...] = ()) -> dict[str, Array]:
+    """A grouped product has one such state for each group, along a leading axis."""
+    if groups:
+        return {name: jnp.tile(part, (*groups, 1)) for name, part in initial(length).items()}
     state = {"uses": jnp.ones(1, jnp.float32), "fitted_to": jnp.zeros(len(TENSORS), jnp.float32)}
     for tensor in TENSORS:
         state[f"{tensor}_scale"] = jnp.ones(1, jnp.float32)

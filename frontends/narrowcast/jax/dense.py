@@ -1,10 +1,12 @@
-"""The linear layer as a function."""
+"""The linear layer as a function, alone and for groups of rows."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
-from narrowcast.jax import _partition
+from narrowcast.jax import _experts, _partition
 from narrowcast.jax._chain import Contraction, chain
 from narrowcast.jax._constraints import constrained
 from narrowcast.jax._logical import Logical
@@ -12,10 +14,11 @@ from narrowcast.jax._operands import as_floats, as_operands, check_bias, check_s
 from narrowcast.jax._overlap import CollectiveOp, CollectiveOpSet, noop_collective_op_set, split_for
 from narrowcast.jax._quantized import is_quantized
 from narrowcast.jax.quantize import QuantizerSet, noop_quantizer_set
-from narrowcast_core.host import Array
+from narrowcast_core.checks import UnsupportedError, check_defaults
+from narrowcast_core.host import Array, check_float
 from narrowcast_core.layers.fused import Form
 
-__all__ = ["CollectiveOp", "CollectiveOpSet", "dense", "noop_collective_op_set"]
+__all__ = ["CollectiveOp", "CollectiveOpSet", "dense", "grouped_dense", "noop_collective_op_set"]
 
 
 def _order(name: str, x: Array, contracted: int | Sequence[int]) -> tuple[list[int], list[int]]:
@@ -82,3 +85,58 @@ def dense(
         return constrained("the result", y, output_axes)
 
     return _partition.automatically(product, (x, kernel, bias), axes.explicit_result(x, kernel))
+
+
+def grouped_dense(
+    x: Array,
+    kernel: Array,
+    group_sizes: Array | Sequence[int],
+    contracting_dims: tuple[Sequence[int], Sequence[int]] = ((1,), (1,)),
+    bias: Array = None,
+    *,
+    kernel_amax: Array = None,
+    precision: Any = lax.Precision.DEFAULT,
+    preferred_element_type: Any = None,
+    group_offset: Array = None,
+    quantizer_set: QuantizerSet = noop_quantizer_set,
+    kernel_fsdp_info: tuple[str | None, int] = (None, -1),
+    sr_rng: Array = None,
+) -> Array:
+    """`dense` of each run of the rows of `x`, `[T, K]`, with its own kernel and bias.
+
+    Args:
+        kernel, bias: `[E, K, N]` and `[E, N]`. The kernel may be a stack of quantized ones.
+        group_sizes: the rows of each run. A JAX array of them may leave rows over, which are not
+            read and give zeros; others must sum to T.
+        precision: a hint. Operands in fp32 are always multiplied in full precision.
+        preferred_element_type: the result's dtype; by default, that of `x`.
+        quantizer_set: from `QuantizerFactory.create_set(n_groups=E)`.
+    """
+    check_defaults(
+        "grouped_dense",
+        kernel_amax=(kernel_amax, None),
+        group_offset=(group_offset, None),
+        kernel_fsdp_info=(tuple(kernel_fsdp_info), (None, -1)),
+    )
+    (x, bias), (kernel,) = as_floats(x=x, bias=bias), as_operands(kernel=kernel)
+    if x.ndim != 2 or kernel.ndim != 3:
+        raise ValueError(f"x must be [T, K] and kernel [E, K, N]; got {x.shape} and {kernel.shape}")
+    summed = _order("x", x, contracting_dims[0]), _order("kernel", kernel, contracting_dims[1])
+    if any(axes != [1] for _, axes in summed):
+        raise UnsupportedError(
+            f"grouped_dense does not support contracting_dims={contracting_dims}; transpose the "
+            "operands to [T, K] and [E, K, N]"
+        )
+    groups, width, features = kernel.shape
+    if x.shape[1] != width:
+        raise ValueError(
+            f"x of shape {x.shape} needs a kernel [E, {x.shape[1]}, N]; got {kernel.shape}"
+        )
+    if bias is not None and bias.shape != (groups, features):
+        raise ValueError(f"bias must have shape {(groups, features)}; got {bias.shape}")
+    dtype = jnp.dtype(x.dtype if preferred_element_type is None else preferred_element_type)
+    check_float("preferred_element_type", dtype.name)
+    site = _experts.Site.of((quantizer_set,), (kernel,), x, jnp.promote_types(x.dtype, dtype))
+    return _experts.grouped(site, x, group_sizes, (kernel,), (quantizer_set,), sr_rng, bias).astype(
+        dtype
+    )

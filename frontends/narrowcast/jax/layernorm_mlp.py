@@ -14,6 +14,7 @@ from narrowcast.jax._operands import (
     check_bias,
     check_kernel,
     check_norm,
+    check_pair,
     check_set,
 )
 from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set, pair, split_for
@@ -27,12 +28,6 @@ from narrowcast_core.layers.fused import Form
 from narrowcast_core.numerics import activations
 
 __all__ = ["layernorm_mlp"]
-
-
-def _pair(name: str, value: Any) -> tuple[Any, ...]:
-    if not isinstance(value, tuple | list) or len(value) != 2:
-        raise ValueError(f"{name} must be a pair, with an entry for each of the two products")
-    return tuple(value)
 
 
 def layernorm_mlp(
@@ -75,8 +70,8 @@ def layernorm_mlp(
         add_residual: adds `x` to the result.
     """
     function = activations.from_branches(activation_type, activation_params)
-    (w, w2), sets = _pair("kernels", kernels), _pair("quantizer_sets", quantizer_sets)
-    bias, bias2 = (None, None) if biases is None else _pair("biases", biases)
+    (w, w2), sets = check_pair("kernels", kernels), check_pair("quantizer_sets", quantizer_sets)
+    bias, bias2 = (None, None) if biases is None else check_pair("biases", biases)
     x, w, w2 = as_operands(x=x, kernel=w, kernel_2=w2)
     bias, bias2, gamma, beta = as_floats(bias=bias, bias_2=bias2, gamma=gamma, beta=beta)
     for quantizer_set in sets:

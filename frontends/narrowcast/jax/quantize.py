@@ -10,8 +10,9 @@ from narrowcast._capabilities import compute_capability, support
 from narrowcast.jax import _state
 from narrowcast.jax._autocast import active, for_layer, make_setting
 from narrowcast.jax._host import capabilities
-from narrowcast_core.checks import check_defaults, check_integer
+from narrowcast_core.checks import check_integer
 from narrowcast_core.host import Array
+from narrowcast_core.ops.grouped.slabs import MAX_GROUPS
 from narrowcast_core.plan import Recipe, Setting
 
 __all__ = [
@@ -75,11 +76,12 @@ class QuantizerFactory:
     ) -> QuantizerSet:
         """A set for one layer. Without a recipe it takes that of `autocast`, or none outside it.
 
-        `name` is the layer's, for rules, reports and profiles.
+        `name` is the layer's, for rules, reports and profiles. With `n_groups` the set is for a
+        grouped product, and any state has a row for each group.
         """
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string; got {name!r}")
-        check_defaults("create_set", n_groups=(n_groups, None))
+        groups = () if n_groups is None else (check_integer("n_groups", n_groups, 1, MAX_GROUPS),)
         setting = active()
         if fp8_recipe is not None:
             setting = make_setting(fp8_recipe, emulate or bool(setting and setting.emulate))
@@ -88,7 +90,9 @@ class QuantizerFactory:
         if setting is None:
             return noop_quantizer_set
         setting = for_layer(setting, name)
-        state = _state.initial(setting.plan.history.length) if setting.plan.delayed else None
+        state = (
+            _state.initial(setting.plan.history.length, groups) if setting.plan.delayed else None
+        )
         return QuantizerSet(setting, state, name or "")
 
 

@@ -13,13 +13,12 @@ from narrowcast.torch._layer_host import as_rows, own, shaped
 from narrowcast.torch.distributed._experts import ExpertShare
 from narrowcast.torch.module._arguments import resolve_dtype
 from narrowcast.torch.module._composite import child_name
-from narrowcast.torch.module._groups import check_groups
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module.base import Leaf, default_init
 from narrowcast.torch.module.grouped_mlp import GroupedMLP
 from narrowcast_core.checks import check_flag
-from narrowcast_core.host import Arrays, Spec
-from narrowcast_core.layers import routing
+from narrowcast_core.host import Arrays
+from narrowcast_core.layers.mixture import Gate
 
 __all__ = ["MoE"]
 
@@ -93,18 +92,13 @@ class MoE(Leaf):
         name: str | None = None,
     ) -> None:
         super().__init__()
-        check_flag("expert_bias", expert_bias)
         check_flag("quantize_dispatch", quantize_dispatch)
-        self.num_experts = experts = check_groups("num_experts", num_experts)
         choice = use_pre_softmax, num_groups, group_topk, scaling_factor
-        rule = routing.router(topk, score_function, *choice)
-        rule.results(Spec((0, experts), "float32"))
-        if expert_bias and score_function == "softmax":
-            raise ValueError("expert_bias=True needs score_function 'sigmoid' or 'sqrtsoftplus'")
-        if not isinstance(aux_loss_coeff, int | float) or not 0 <= aux_loss_coeff < torch.inf:
-            raise ValueError(f"aux_loss_coeff must be a number, 0 or more; got {aux_loss_coeff!r}")
-        self.topk, self.score_function, self._router = rule.k, score_function, tuple(rule)
-        self.aux_loss_coeff, self.quantize_dispatch = float(aux_loss_coeff), quantize_dispatch
+        gate = Gate.of(num_experts, topk, score_function, *choice, expert_bias, aux_loss_coeff)
+        self.num_experts = experts = gate.experts
+        self.topk, self._router = gate.router.k, tuple(gate.router)
+        self.score_function, self.aux_loss_coeff = score_function, gate.coeff
+        self.quantize_dispatch = quantize_dispatch
         where: Any = {"device": resolve_device(device)}
         options = where | {
             "activation": activation,

@@ -81,6 +81,10 @@ class Layer:
         """The parameters that products read, and how many leading axes of each they sum."""
         return {}
 
+    def _groups(self) -> tuple[int, ...]:
+        """The leading axis of its kernels and delayed state, if its products are grouped."""
+        return ()
+
     @abc.abstractmethod
     def _delayed_state(self, names: Mapping[str, str], length: int) -> _state.State:
         """One product's state, from the variables with these names."""

@@ -13,6 +13,7 @@ from narrowcast.jax.flax.module import (
     make_dot_general_cls,
     make_einsum_cls,
 )
+from narrowcast.jax.flax.moe import MoE
 from narrowcast.jax.flax.transformer import (
     DotProductAttention,
     MultiHeadAttention,
@@ -27,6 +28,7 @@ __all__ = [
     "LayerNorm",
     "LayerNormDenseGeneral",
     "LayerNormMLP",
+    "MoE",
     "MultiHeadAttention",
     "RelativePositionBiases",
     "TransformerLayer",

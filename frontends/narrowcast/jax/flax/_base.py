@@ -76,7 +76,7 @@ class Module(nn.Module, Layer):
                     f"delayed scaling needs the collection {collection!r}: call init inside the "
                     "same autocast or with the same recipe, and pass all the variables to apply"
                 )
-            for part, value in _state.initial(length).items():
+            for part, value in _state.initial(length, self._groups()).items():
                 self.put_variable(collection, names[part], value)
         return {part: self.get_variable(collection, name) for part, name in (held or names).items()}
 

@@ -37,7 +37,7 @@ def _content(node: Any) -> Any:
 def _uses(module: Any) -> dict[str, _Use]:
     kernels, batched, bound = {}, 0, None
     if isinstance(module, Layer):
-        kernels = module._kernels()
+        kernels, batched = module._kernels(), len(module._groups())
     elif isinstance(module, nn.Dense | nn.DenseGeneral) and (
         bound := _boxes.hooked_setting(module)
     ):

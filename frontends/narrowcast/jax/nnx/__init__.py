@@ -19,6 +19,7 @@ from narrowcast.jax.nnx._modules import (
     RelativePositionBiases,
     TransformerLayer,
 )
+from narrowcast.jax.nnx._moe import MoE
 from narrowcast.jax.nnx._products import make_dot_general_cls, make_einsum_cls
 from narrowcast.jax.nnx._weights import grad, quantize_params, value_and_grad
 
@@ -29,6 +30,7 @@ __all__ = [
     "LayerNormDenseGeneral",
     "LayerNormMLP",
     "Linear",
+    "MoE",
     "MultiHeadAttention",
     "RelativePositionBiases",
     "Scaling",

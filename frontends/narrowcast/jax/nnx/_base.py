@@ -98,7 +98,7 @@ class Module(nnx.Module, Layer):
 
     def _add_scaling(self, length: int) -> None:
         for names in map(_state.variable_names, self._products):
-            for part, value in _state.initial(length).items():
+            for part, value in _state.initial(length, self._groups()).items():
                 setattr(self, names[part], _state.Scaling(value))
 
     def _add_rounding(self, rngs: nnx.Rngs | None) -> None:

@@ -1,0 +1,225 @@
+"""The core's grouped layers, wired to JAX's autodiff.
+
+Each product's delayed state is that of `_state`, with a leading axis for the groups.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from narrowcast.jax import _arrange, _manual, _partition, _state
+from narrowcast.jax._chain import seed_for
+from narrowcast.jax._host import JaxHost, device_of
+from narrowcast.jax._linear import check_trained, key_from, once
+from narrowcast.jax._operands import check_set
+from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
+from narrowcast.jax.quantize import QuantizerSet
+from narrowcast_backends import dispatch
+from narrowcast_backends.dispatch import Device, Dispatcher
+from narrowcast_core.checks import check_integer
+from narrowcast_core.host import Array, Arrays
+from narrowcast_core.layers.experts import Experts, Wanted, check_sizes
+from narrowcast_core.layers.operands import Held
+from narrowcast_core.numerics.activations import Activation
+from narrowcast_core.numerics.delayed import PAST, TENSORS
+from narrowcast_core.ops.grouped.slabs import MAX_GROUPS
+from narrowcast_core.plan import Plan
+
+
+class Site(NamedTuple):
+    """What a call fixes, whatever its operands' shapes. All its products have one plan."""
+
+    plan: Plan | None
+    dtype: str
+    activation: Activation | None
+    dispatcher: Dispatcher
+    device: Device
+
+    @staticmethod
+    def of(
+        sets: Sequence[QuantizerSet],
+        kernels: Arrays,
+        x: Array,
+        dtype: Any,
+        activation: Activation | None = None,
+    ) -> "Site":
+        groups = check_integer("the number of groups", kernels[0].shape[0], 1, MAX_GROUPS)
+        for quantizer_set in sets:
+            check_set(quantizer_set, groups)
+        if (setting := sets[0]._setting) != sets[-1]._setting:
+            raise ValueError(
+                "both quantizer sets must have one recipe; for two, call grouped_dense twice"
+            )
+        dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves((x, kernels)))
+        plan = setting and dispatcher.capabilities(device).admit(setting)
+        return Site(plan, dtype.name, activation, dispatcher, device)
+
+    @property
+    def host(self) -> JaxHost:
+        return JaxHost(self.dispatcher, self.device)
+
+
+class _Call(NamedTuple):
+    """`layer` wants no gradient. `features` has the width of each product's input."""
+
+    site: Site
+    layer: Experts
+    features: tuple[int, ...]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    """Facts of the forward pass that ride along with its residuals."""
+
+    layer: Experts
+    state_dtypes: tuple[tuple[tuple[str, Any], ...], ...]
+
+
+def _forward(
+    site: Site, layer: Experts, operands: Arrays, states: Any, fixed: Any
+) -> tuple[Array, Arrays]:
+    (x, bias, probs, *kernels), (sizes, seed, codes) = operands, fixed
+    weights = [stored or (w,) for stored, w in zip(codes, kernels, strict=True)]
+    begin = functools.partial(_state.begin, site.plan and site.plan.history, layer.delayed_maxima())
+    begun = [jax.vmap(begin)(state) for state in states]
+    recorded = jnp.concatenate([rows for _, rows in begun]).reshape(-1, PAST) if begun else None
+    y, saved, recorded = layer.forward(
+        site.host, (x, bias, probs, sizes), weights, recorded, key_from(seed)
+    )
+    kept = [w if p.needs_weights else () for w, p in zip(weights, layer.products, strict=True)]
+    return y, (saved, kept, [updated for updated, _ in begun], recorded, seed)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _layer(call: _Call, operands: Arrays, states: Any, fixed: Any) -> Array:
+    """`operands` are in the order of `Wanted`; a held kernel is its handle there, or None.
+
+    `fixed` has the sizes, the seed, and each kernel's codes or None.
+    """
+    return _forward(call.site, call.layer, operands, states, fixed)[0]
+
+
+def _layer_forward(call: _Call, *primals: Any) -> tuple[Array, Arrays]:
+    operands, states, fixed = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    wanted = Wanted(
+        *(p.value.dtype.name if p is not None and p.perturbed else None for p in primals[0])
+    )
+    for trained, state in zip((wanted.w, wanted.w2), primals[1], strict=False):
+        if trained:
+            check_trained(state)
+    layer = replace(call.layer, wanted=wanted)
+    y, residuals = _forward(call.site, layer, once(*operands), states, fixed)
+    dtypes = tuple(tuple((name, part.dtype) for name, part in state.items()) for state in states)
+    return y, (_Static(layer, dtypes), *residuals)
+
+
+def _layer_backward(call: _Call, residuals: Arrays, g: Array) -> Arrays:
+    static, saved, weights, updated, recorded, seed = residuals
+    if isinstance(g, SymbolicZero):
+        return None, None, None
+    gradients, dws, recorded = static.layer.backward(
+        call.site.host,
+        *once(jnp.asarray(g)),
+        saved,
+        weights,
+        call.features,
+        recorded,
+        key_from(seed),
+    )
+    by_product = recorded.reshape(len(updated), -1, TENSORS, PAST) if updated else ()
+    states = tuple(
+        jax.vmap(functools.partial(_state.finish, dtypes=dict(dtypes)))(state, rows)
+        for state, rows, dtypes in zip(updated, by_product, static.state_dtypes, strict=True)
+    )
+    return (*gradients, *(dw[0] if dw else None for dw in dws)), states, None
+
+
+_layer.defvjp(_layer_forward, _layer_backward, symbolic_zeros=True)
+_jitted = jax.jit(_layer, static_argnums=0)
+"""By itself, `shard_map` cannot run a function that has `symbolic_zeros`."""
+
+
+def _as_stack(kernel: Any) -> Any:
+    """`[E, K, N]`. It stays quantized if each member has codes of its own."""
+    if not is_quantized(kernel) or len(kernel._stack) != 1:
+        shape = *kernel.shape[:2], math.prod(kernel.shape[2:])
+        return dequantized(kernel).reshape(shape)
+    features = range(1, kernel.ndim - 1)
+    return jax.vmap(lambda one: _arrange.matrix(one, [0], features, transposed=True))(kernel)
+
+
+def run(
+    site: Site,
+    x: Array,
+    sizes: Array,
+    kernels: Arrays,
+    states: Any,
+    rng: Array,
+    bias: Array = None,
+    probs: Array = None,
+) -> Array:
+    """On Auto and manual mesh axes. `states` have been through `shared`."""
+    kernels, states = tuple(map(_as_stack, kernels)), tuple(filter(None, states))
+    seed = seed_for(x, 1, rng) if site.plan and site.plan.stochastic else None
+    # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
+    varying = _partition.varying_axes(x, sizes, kernels, states, seed, bias, probs)
+    x, bias, probs, *kernels = jax.tree.map(
+        lambda leaf: _partition.vary(leaf, varying), (x, bias, probs, *kernels)
+    )
+    held = [
+        Held(w._layout.first, w._layout.second, w.shape[1]) if is_quantized(w) else None
+        for w in kernels
+    ]
+    plans = (site.plan,) * len(kernels) if site.plan else ()
+    layer = Experts(plans, site.dtype, len(sizes), Wanted(), site.activation, (*held,), True)
+    return (_jitted if _manual.is_eager() else _layer)(
+        _Call(site, layer, tuple(w.shape[1] for w in kernels)),
+        (x, bias, probs, *(w._handle if is_quantized(w) else w for w in kernels)),
+        states,
+        (sizes, seed, [w._stored if is_quantized(w) else None for w in kernels]),
+    )
+
+
+def _checked_sizes(sizes: Any, groups: int, rows: int) -> Array:
+    """As int32. Those that are not traced are read."""
+    if not isinstance(sizes, jax.Array | np.ndarray | Sequence) or np.isscalar(sizes):
+        raise TypeError(f"group_sizes must be an array or a list of row counts; got {sizes!r}")
+    if not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(sizes)):
+        check_sizes(
+            "group_sizes", np.atleast_1d(np.asarray(sizes, object)).tolist(), groups, rows, False
+        )
+    sizes = jnp.asarray(sizes)
+    if sizes.shape != (groups,) or not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise ValueError(
+            f"group_sizes must have an integer for each of {groups} groups; got {sizes.dtype} "
+            f"{sizes.shape}"
+        )
+    if not isinstance(sizes, jax.core.Tracer) and sizes.is_fully_addressable:
+        check_sizes("group_sizes", sizes.tolist(), groups, rows, spare=True)
+    return sizes.astype(jnp.int32)
+
+
+def grouped(
+    site: Site,
+    x: Array,
+    sizes: Any,
+    kernels: Arrays,
+    sets: Sequence[QuantizerSet],
+    rng: Array,
+    bias: Array = None,
+    probs: Array = None,
+) -> Array:
+    """One product for each run of rows or, with an activation, two; on whatever mesh there is."""
+    sizes = _checked_sizes(sizes, kernels[0].shape[0], x.shape[0])
+    states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
+    out = _partition.product_spec(explicit_spec(x), [0], explicit_spec(kernels[-1]), [2])
+    arguments = x, sizes, kernels, states, rng, bias, probs
+    return _partition.automatically(functools.partial(run, site), arguments, out)

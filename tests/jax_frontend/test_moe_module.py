@@ -1,0 +1,170 @@
+"""`MoE`, against every expert run on every token; and on many devices, against one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+from jax.sharding import AxisType
+
+import narrowcast as nc
+import narrowcast.jax as te
+from jax_mesh_support import collectives, compiled_on, make_mesh, put
+from jax_support import assert_equal, assert_same_up_to_summation, quantized
+from narrowcast.jax.sharding import global_shard_guard
+from support import STEADY, normal
+
+H, F, E, K = 32, 16, 8, 2
+X, G = normal(4, 6, H), normal(4, 6, H, seed=1)
+PARAMS = {
+    "router_kernel": normal(H, E) / 4,
+    "wi_kernel": normal(E, H, 2, F) / 6,
+    "wo_kernel": normal(E, F, H) / 4,
+}
+MODEL = te.flax.MoE(H, F, E, K, aux_loss_coeff=0.5)
+EXPERTS = te.MeshResource(ep_resource="experts")
+
+
+def plain(variables, x):
+    router, wi, wo = (variables["params"][name] for name in PARAMS)
+    logits = x @ router
+    chosen = logits >= jnp.sort(logits)[..., -K, None]
+    probs = jax.nn.softmax(jnp.where(chosen, logits, -jnp.inf))
+    gate, up = jnp.einsum("bsh,ehnf->nbsef", x, wi)
+    y = jnp.einsum("bsef,efh,bse->bsh", jax.nn.silu(gate) * up, wo, probs)
+    return y, 0.5 * E / K * jax.nn.softmax(logits).mean((0, 1)) @ chosen.mean((0, 1))
+
+
+def training(apply, grad=jax.grad):
+    """Gives the gradients of the variables and of x, and then the results."""
+
+    def loss(variables, x):
+        y, aux = apply(variables, x)
+        return (y * G[: len(y), : y.shape[1]]).sum() + aux, (y, aux)
+
+    return grad(loss, (0, 1), has_aux=True)
+
+
+def with_state():
+    shapes = jax.eval_shape(MODEL.init, jax.random.key(0), X)["fp8_metas"]
+    fresh = {
+        name: np.full(x.shape, "scale" in name or "uses" in name, np.float32)
+        for name, x in shapes.items()
+    }
+    return {"params": PARAMS, "fp8_metas": fresh}
+
+
+def test_it_is_the_weighted_sum_of_the_chosen_experts():
+    got, want = (jax.jit(training(f))({"params": PARAMS}, X) for f in (MODEL.apply, plain))
+    assert_same_up_to_summation(got, want)
+
+
+def test_nnx_is_linen_and_the_bias_only_chooses():
+    options = {"score_function": "sigmoid", "expert_bias": True, "scaling_factor": 2.5}
+    ours = nnx.eval_shape(lambda: te.nnx.MoE(H, F, E, K, **options, rngs=nnx.Rngs(0)))
+    assert set(nnx.state(ours, nnx.Param)) == set(PARAMS)
+    assert ours.x_1_scale.shape == (E, 1)
+    bias = np.float32([0, 9, 0, 0, 0, 0, 5, 0])
+    state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), nnx.to_pure_dict(nnx.state(ours)))
+    nnx.update(ours, state | PARAMS | {"router_bias": bias})
+    linen = te.flax.MoE(H, F, E, K, **options)
+    variables = {"params": PARAMS, "router": {"router_bias": bias}}
+    y, aux, loads = nnx.jit(lambda m: m(X, return_tokens_per_expert=True))(ours)
+    assert_same_up_to_summation(y, jax.jit(linen.apply)(variables, X)[0])
+    assert_equal((aux, loads), (0, np.int32([0, 24, 0, 0, 0, 0, 24, 0])))
+    with pytest.raises(ValueError, match="needs the collection 'router'"):
+        linen.apply({"params": PARAMS}, X)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_experts_on_other_devices_change_nothing(kind):
+    """Delayed scales depend on no device's own rows, so data parallelism does not change them."""
+    mesh = make_mesh(kind, data=2, experts=2)
+    resource = te.MeshResource(fsdp_resource="data", ep_resource="experts")
+    with quantized("delayed"):
+        variables = with_state()
+        want = jax.jit(training(MODEL.apply))(variables, X)
+        with jax.set_mesh(mesh), global_shard_guard(resource):
+            boxed = jax.eval_shape(MODEL.init, jax.random.key(0), X)
+            rules = te.flax.extend_logical_axis_rules(())
+            specs = nn.logical_to_mesh(nn.get_partition_spec(boxed), rules)
+        assert specs["params"]["wo_kernel"] == jax.P("experts", None, "data")
+        given = put(mesh, (variables, X), (specs, jax.P(("data", "experts"))))
+        step = compiled_on(mesh, resource, training(MODEL.apply), *given)
+    assert_same_up_to_summation(step(*given), want)
+    assert not any(each.shape[-2:] == (6, H) for each in collectives(step, "all-gather"))
+
+
+def test_no_token_is_dropped_when_one_device_gets_all_of_an_odd_number():
+    x = np.abs(X[:1, :5])
+    variables = {
+        "params": PARAMS
+        | {"router_kernel": np.abs(PARAMS["router_kernel"]) * np.float32([0] * 6 + [1, 1])}
+    }
+    step = compiled_on(make_mesh(experts=4), EXPERTS, training(MODEL.apply), variables, x)
+    assert_same_up_to_summation(step(variables, x), jax.jit(training(plain))(variables, x))
+
+
+@pytest.mark.parametrize("recipe", ["row", "block", "mxfp8", "mxfp4"])
+def test_tokens_travel_as_codes(recipe):
+    """They are rounded already, so the weight gradient's second rounding starts from the same."""
+    x = nc.quantize(jnp.asarray(X), STEADY[recipe].plan().fprop.lhs).dequantize()
+    variables = {"params": PARAMS}
+    with quantized(recipe):
+        want = jax.jit(training(MODEL.apply))(variables, x)
+        step = compiled_on(make_mesh(experts=2), EXPERTS, training(MODEL.apply), variables, x)
+    assert_same_up_to_summation(step(variables, x), want)
+    moved = [each.dtype for each in collectives(step, "all-to-all") if each.shape[-1] >= H // 2]
+    assert (moved.count("u8"), moved.count("f32")) == (2, 6)  # A result for each device.
+
+
+@pytest.mark.filterwarnings("ignore:only an optimizer")
+def test_inside_shard_map_with_held_kernels():
+    mesh, model = make_mesh(experts=2), te.flax.MoE(H, F, E, K)
+    with quantized("current"):
+        held = te.flax.quantize_params(model, {"params": PARAMS}, X, training=True)
+        assert held["params"]["wi_kernel"].scales().shape[0] == E
+        want = jax.jit(training(model.apply))({"params": PARAMS}, X)
+        by_expert = jax.P("experts")
+        specs = {"params": dict(zip(PARAMS, (jax.P(), by_expert, by_expert), strict=True))}
+        with jax.set_mesh(mesh), global_shard_guard(EXPERTS):
+            apply = jax.shard_map(
+                model.apply, in_specs=(specs, by_expert), out_specs=(by_expert, jax.P())
+            )
+            got = jax.jit(training(apply, te.grad))(held, X)
+    assert_same_up_to_summation(got, want)
+
+
+def test_a_gpu_sends_only_the_rows_that_there_are():
+    with jax.set_mesh(make_mesh(experts=2)), global_shard_guard(EXPERTS):
+        traced = jax.jit(MODEL.apply).trace({"params": PARAMS}, X)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "@ragged_all_to_all" in text
+    assert "stablehlo.all_to_all" not in text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"topk": 9}, "more than the 8 experts"),
+        ({"expert_bias": True}, "expert_bias=True needs score_function"),
+        ({"num_groups": 3, "group_topk": 1}, "must divide the 8 experts"),
+        ({"aux_loss_coeff": -1.0}, "aux_loss_coeff must be a number"),
+        ({"activation": "swish"}, "activation must be"),
+    ],
+)
+def test_wrong_options(options, message):
+    with pytest.raises(ValueError, match=message):
+        te.flax.MoE(H, F, E, **{"topk": K} | options)
+
+
+def test_wrong_inputs():
+    with pytest.raises(ValueError, match="hidden_size=32"):
+        MODEL.apply({"params": PARAMS}, X[..., 1:])
+    with (
+        jax.set_mesh(make_mesh(experts=3)),
+        global_shard_guard(EXPERTS),
+        pytest.raises(ValueError, match="split num_experts=8 evenly"),
+    ):
+        MODEL.apply({"params": PARAMS}, X)
