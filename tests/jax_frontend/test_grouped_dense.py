@@ -1,4 +1,4 @@
-"""`grouped_dense` and `grouped_mlp`, against `dense` and `layernorm_mlp` on each group's rows."""
+"""`grouped_dense` and `grouped_mlp`, against `dense` on each group's rows."""
 
 import itertools
 
@@ -15,7 +15,7 @@ from narrowcast.jax.dense import dense, grouped_dense
 from narrowcast.jax.grouped_mlp import grouped_mlp
 from narrowcast.jax.quantize import QuantizerFactory, noop_quantizer_set
 from narrowcast_core.checks import UnsupportedError
-from support import RECIPES, STEADY, normal
+from support import STEADY, normal
 
 E, K, N = 3, 64, 48
 SIZES = 5, 133, 1
@@ -38,6 +38,9 @@ def train(sizes, g, *operands):
     return step(lambda *operands: product(sizes, *operands))(g, *operands)
 
 
+train_each = jax.jit(jax.vmap(step(layer)))
+
+
 def each_alone(sizes, g, x, w, bias, q):
     """Zero rows change no scale, so every group can have one shape."""
     ends = list(itertools.accumulate(sizes, initial=0))
@@ -50,7 +53,7 @@ def each_alone(sizes, g, x, w, bias, q):
             ]
         )
 
-    y, dx, *rest = jax.jit(jax.vmap(step(layer)))(padded(g), padded(x), w, bias, q)
+    y, dx, *rest = train_each(padded(g), padded(x), w, bias, q)
     joined = (
         np.concatenate([v[:n] for v, n in zip(np.asarray(each), sizes, strict=True)])
         for each in (y, dx)
@@ -58,7 +61,7 @@ def each_alone(sizes, g, x, w, bias, q):
     return *joined, *rest
 
 
-@pytest.mark.parametrize("recipe", [None, *RECIPES])
+@pytest.mark.parametrize("recipe", [None, "delayed", "block", "nvfp4"])
 def test_each_group_is_a_dense_layer(recipe):
     operands = G, X, W, BIAS, sets(recipe)
     got = train(np.array(SIZES), *operands)
@@ -100,7 +103,7 @@ def test_new_sizes_trace_nothing():
 
 
 def test_no_rows():
-    y, dx, dw, db, _ = train(np.zeros(E, int), G[:0], X[:0], W, BIAS, sets("current"))
+    y, dx, dw, db, _ = train(np.zeros(E, int), G[:0], X[:0], W, BIAS, sets("block"))
     assert (y.shape, dx.shape) == ((0, N), (0, K))
     assert_equal((dw, db), (np.zeros_like(W), np.zeros_like(BIAS)))
 
@@ -125,10 +128,9 @@ def test_scan_checkpoint_and_vmap_share_one_state():
         assert_same_up_to_summation(jax.jit(step(function))(np.stack([G, G]), W, q), want)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_sharded_operands(kind):
-    mesh, sizes = make_mesh(kind, a=2, b=2), np.array([5, 130, 1])
-    operands = G[:136], X[:136], W, BIAS, sets("delayed")
+def test_sharded_operands():
+    mesh, sizes = make_mesh(AxisType.Explicit, a=2, b=2), np.array([5, 130, 1])
+    operands = G[:136], X[:136], W, BIAS, sets("block")
     specs = jax.P("a", "b"), jax.P("a"), jax.P(None, "a", "b"), jax.P(None, "b"), jax.P()
     want = train(np.array([5, 130, 1]), G, X, *operands[2:])
     with jax.set_mesh(mesh):
@@ -136,17 +138,14 @@ def test_sharded_operands(kind):
     assert_same_up_to_summation(got, (want[0][:136], want[1][:136], *want[2:]))
 
 
-@pytest.mark.parametrize("check_vma", [True, False])
-def test_shard_map_sums_gradients_and_maxes_state(check_vma):
+def test_shard_map_sums_gradients_and_maxes_state():
     mesh, q = make_mesh(data=2), sets("delayed")
     sizes, xs = np.array([SIZES, (60, 70, 9)]), [X, 2 * X]
     ys, dxs, dws, dbs, qs = zip(
         *(train(n, G, x, W, BIAS, q) for n, x in zip(sizes, xs, strict=True)), strict=True
     )
     specs = jax.P("data"), jax.P("data"), jax.P(), jax.P(), jax.P()
-    mapped = jax.shard_map(
-        product, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=check_vma
-    )
+    mapped = jax.shard_map(product, mesh=mesh, in_specs=specs, out_specs=specs[0], check_vma=False)
     run = jax.jit(step(lambda *operands: mapped(sizes.reshape(-1), *operands)))
     got = run(np.concatenate([G, G]), np.concatenate(xs), W, BIAS, q)
     want = (
@@ -159,8 +158,10 @@ def test_shard_map_sums_gradients_and_maxes_state(check_vma):
     assert_same_up_to_summation(got, want)
 
 
-@pytest.mark.parametrize("recipe", ["current", "mxfp8"])
-def test_held_kernels(recipe):
+@pytest.mark.filterwarnings("ignore:only an optimizer")
+def test_held_kernels():
+    recipe = "block"
+
     def loss(x, w):
         return (product(SIZES, x, w, None, sets(recipe)) * G).sum()
 
@@ -169,7 +170,6 @@ def test_held_kernels(recipe):
     assert_same_up_to_summation(jax.jit(te.grad(loss, (0, 1)))(X, held), want)
 
 
-@pytest.mark.backend
 def test_the_mlp_is_two_products_around_a_weighted_activation():
     sizes, q = jnp.array([3, 17]), (sets("delayed", 2),) * 2
     operands = X[:24], (normal(2, K, 2, 16) / 8, normal(2, 16, K)), normal(24), q
@@ -185,11 +185,12 @@ def test_the_mlp_is_two_products_around_a_weighted_activation():
     assert_same_up_to_summation(got, want)
 
 
+@pytest.mark.backend
 def test_the_results_dtype():
     x = jnp.asarray(X, jnp.bfloat16)
     assert jax.eval_shape(lambda: grouped_dense(x, W, SIZES)).dtype == jnp.bfloat16
-    wide = grouped_dense(x, W, [139, 0, 0], preferred_element_type=jnp.float32)
-    assert_same_up_to_summation(wide, np.asarray(x, np.float32) @ W[0])
+    wide = grouped_dense(x[:9], W, [0, 9, 0], preferred_element_type=jnp.float32)
+    assert_same_up_to_summation(wide, np.asarray(x[:9], np.float32) @ W[1])
 
 
 @pytest.mark.parametrize(

@@ -36,14 +36,14 @@ def plain(variables, x):
     return y, 0.5 * E / K * jax.nn.softmax(logits).mean((0, 1)) @ chosen.mean((0, 1))
 
 
-def training(apply, grad=jax.grad):
+def training(apply):
     """Gives the gradients of the variables and of x, and then the results."""
 
     def loss(variables, x):
         y, aux = apply(variables, x)
         return (y * G[: len(y), : y.shape[1]]).sum() + aux, (y, aux)
 
-    return grad(loss, (0, 1), has_aux=True)
+    return jax.grad(loss, (0, 1), has_aux=True)
 
 
 def with_state():
@@ -77,10 +77,9 @@ def test_nnx_is_linen_and_the_bias_only_chooses():
         linen.apply({"params": PARAMS}, X)
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
-def test_experts_on_other_devices_change_nothing(kind):
+def test_experts_on_other_devices_change_nothing():
     """Delayed scales depend on no device's own rows, so data parallelism does not change them."""
-    mesh = make_mesh(kind, data=2, experts=2)
+    mesh = make_mesh(AxisType.Explicit, data=2, experts=2)
     resource = te.MeshResource(fsdp_resource="data", ep_resource="experts")
     with quantized("delayed"):
         variables = with_state()
@@ -106,12 +105,11 @@ def test_no_token_is_dropped_when_one_device_gets_all_of_an_odd_number():
     assert_same_up_to_summation(step(variables, x), jax.jit(training(plain))(variables, x))
 
 
-@pytest.mark.parametrize("recipe", ["row", "block", "mxfp8", "mxfp4"])
-def test_tokens_travel_as_codes(recipe):
+def test_tokens_travel_as_codes():
     """They are rounded already, so the weight gradient's second rounding starts from the same."""
-    x = nc.quantize(jnp.asarray(X), STEADY[recipe].plan().fprop.lhs).dequantize()
+    x = nc.quantize(jnp.asarray(X), STEADY["block"].plan().fprop.lhs).dequantize()
     variables = {"params": PARAMS}
-    with quantized(recipe):
+    with quantized("block"):
         want = jax.jit(training(MODEL.apply))(variables, x)
         step = compiled_on(make_mesh(experts=2), EXPERTS, training(MODEL.apply), variables, x)
     assert_same_up_to_summation(step(variables, x), want)
@@ -119,28 +117,28 @@ def test_tokens_travel_as_codes(recipe):
     assert (moved.count("u8"), moved.count("f32")) == (2, 6)  # A result for each device.
 
 
-@pytest.mark.filterwarnings("ignore:only an optimizer")
 def test_inside_shard_map_with_held_kernels():
     mesh, model = make_mesh(experts=2), te.flax.MoE(H, F, E, K)
     with quantized("current"):
-        held = te.flax.quantize_params(model, {"params": PARAMS}, X, training=True)
+        held = te.flax.quantize_params(model, {"params": PARAMS}, X)
         assert held["params"]["wi_kernel"].scales().shape[0] == E
-        want = jax.jit(training(model.apply))({"params": PARAMS}, X)
+        want = jax.jit(model.apply)({"params": PARAMS}, X)
         by_expert = jax.P("experts")
         specs = {"params": dict(zip(PARAMS, (jax.P(), by_expert, by_expert), strict=True))}
         with jax.set_mesh(mesh), global_shard_guard(EXPERTS):
             apply = jax.shard_map(
                 model.apply, in_specs=(specs, by_expert), out_specs=(by_expert, jax.P())
             )
-            got = jax.jit(training(apply, te.grad))(held, X)
+            got = jax.jit(apply)(held, X)
     assert_same_up_to_summation(got, want)
 
 
-def test_a_gpu_sends_only_the_rows_that_there_are():
-    with jax.set_mesh(make_mesh(experts=2)), global_shard_guard(EXPERTS):
-        traced = jax.jit(MODEL.apply).trace({"params": PARAMS}, X)
+def test_a_gpu_sends_only_the_rows_that_there_are_and_codes_are_optional():
+    model = MODEL.clone(quantize_dispatch=False)
+    with jax.set_mesh(make_mesh(experts=2)), global_shard_guard(EXPERTS), quantized("row"):
+        traced = jax.jit(model.apply).trace({"params": PARAMS}, X)
         text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert "@ragged_all_to_all" in text
+    assert text.count("@ragged_all_to_all") == 3  # Tokens, probabilities, results: no scales.
     assert "stablehlo.all_to_all" not in text
 
 

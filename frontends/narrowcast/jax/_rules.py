@@ -118,10 +118,11 @@ def _specs(whole: SplitOp, splitting: Splitting) -> tuple[tuple[PartitionSpec, .
 
 def _by_partitioner(whole: SplitOp, host: Host, around: Any, left: Any) -> Callable[..., Arrays]:
     def partition(mesh: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, ...]:
-        seen_on = mesh
-        if around.manual_axes:  # XLA then shows only the axes that are left, and JAX no mesh.
+        # JAX shows no mesh inside `shard_map`, or if none of the program's arguments is on it.
+        if around.manual_axes or (mesh.empty and not around.empty):
             devices = np.reshape(operands[0].sharding._device_assignment, around.axis_sizes)
-            mesh, seen_on = Mesh(devices, around.axis_names), left
+            mesh = Mesh(devices, around.axis_names)
+        seen_on = left if around.manual_axes else mesh  # XLA shows only the axes that are left.
         seen = [
             [(place, _decoded(x, seen_on)) for place, x in zip(*side, strict=True)]
             for side in ((whole.operands, operands), (whole.results, results))
