@@ -171,7 +171,7 @@ def test_held_kernels():
 
 
 def test_the_mlp_is_two_products_around_a_weighted_activation():
-    sizes, q = jnp.array([3, 17]), (sets("delayed", 2),) * 2
+    sizes, q = jnp.array([3, 17]), (sets(None), sets("delayed", 2))
     operands = X[:24], (normal(2, K, 2, 16) / 8, normal(2, 16, K)), normal(24), q
 
     def fused(x, kernels, probs, q):
@@ -229,5 +229,3 @@ def test_other_mistakes():
     kernels = np.zeros((E, K, 2, 8), np.float32), np.zeros((E, 8, K), np.float32)
     with pytest.raises(ValueError, match=r"kernels must be \[E, 64, 1, F\]"):
         grouped_mlp(X, kernels, SIZES, activation_type=("gelu",))
-    with pytest.raises(ValueError, match="one recipe"):
-        grouped_mlp(X, kernels, SIZES, quantizer_sets=(sets("row"), sets("current")))

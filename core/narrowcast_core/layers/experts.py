@@ -10,6 +10,7 @@ from numbers import Integral
 from typing import NamedTuple
 
 from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.layers.fused import CODE_ROLES
 from narrowcast_core.layers.grouped import Grouped
 from narrowcast_core.layers.linear import CODES
 from narrowcast_core.layers.operands import Copies, Held
@@ -99,6 +100,12 @@ class Experts(Value):
             first_slot=first.first_slot + TENSORS * (self.groups + sum(self.others)),
             held=(None, self.held[1]),
         )
+
+    @property
+    def saved_roles(self) -> tuple[str | None, ...]:
+        """What the arrays that `forward` saves are. None is a table, or an operand."""
+        second = ("hidden", None, None, *CODE_ROLES) * bool(self.activation)
+        return *(None,) * 4, *CODE_ROLES, *second
 
     def delayed_maxima(self) -> tuple[float, ...]:
         """The same for each group of each product: see `Linear`."""

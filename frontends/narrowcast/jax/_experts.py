@@ -20,6 +20,7 @@ from narrowcast.jax._host import JaxHost, device_of
 from narrowcast.jax._linear import check_trained, key_from, once
 from narrowcast.jax._operands import check_set
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
+from narrowcast.jax._residuals import named
 from narrowcast.jax.quantize import QuantizerSet
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device, Dispatcher
@@ -31,12 +32,13 @@ from narrowcast_core.numerics.activations import Activation
 from narrowcast_core.numerics.delayed import PAST, TENSORS
 from narrowcast_core.ops.grouped.slabs import MAX_GROUPS
 from narrowcast_core.plan import Plan
+from narrowcast_core.rules import HIGH_PRECISION
 
 
 class Site(NamedTuple):
-    """What a call fixes, whatever its operands' shapes. All its products have one plan."""
+    """What a call fixes, whatever its operands' shapes. It has a plan for each product."""
 
-    plan: Plan | None
+    plans: tuple[Plan, ...]
     dtype: str
     activation: Activation | None
     dispatcher: Dispatcher
@@ -53,13 +55,10 @@ class Site(NamedTuple):
         groups = check_integer("the number of groups", kernels[0].shape[0], 1, MAX_GROUPS)
         for quantizer_set in sets:
             check_set(quantizer_set, groups)
-        if (setting := sets[0]._setting) != sets[-1]._setting:
-            raise ValueError(
-                "both quantizer sets must have one recipe; for two, call grouped_dense twice"
-            )
         dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves((x, kernels)))
-        plan = setting and dispatcher.capabilities(device).admit(setting)
-        return Site(plan, dtype.name, activation, dispatcher, device)
+        admit = dispatcher.capabilities(device).admit
+        plans = (admit(each._setting) if each._setting else HIGH_PRECISION for each in sets)
+        return Site(tuple(plans), dtype.name, activation, dispatcher, device)
 
     @property
     def host(self) -> JaxHost:
@@ -83,25 +82,38 @@ class _Static:
     state_dtypes: tuple[tuple[tuple[str, Any], ...], ...]
 
 
+def _begin(layer: Experts, states: Any) -> tuple[Any, Array]:
+    """`_state.begin`, for every group of every product."""
+    if not any(states):
+        return states, None
+    begun = [
+        jax.vmap(functools.partial(_state.begin, plan.history, product.delayed_maxima()))(state)
+        if state
+        else (state, jnp.zeros((layer.groups, TENSORS, PAST), jnp.float32))
+        for plan, product, state in zip(layer.plans, layer.products, states, strict=True)
+    ]
+    updated, rows = zip(*begun, strict=True)
+    return updated, jnp.concatenate(rows).reshape(-1, PAST)
+
+
 def _forward(
     site: Site, layer: Experts, operands: Arrays, states: Any, fixed: Any
 ) -> tuple[Array, Arrays]:
     (x, bias, probs, *kernels), (sizes, seed, codes) = operands, fixed
     weights = [stored or (w,) for stored, w in zip(codes, kernels, strict=True)]
-    begin = functools.partial(_state.begin, site.plan and site.plan.history, layer.delayed_maxima())
-    begun = [jax.vmap(begin)(state) for state in states]
-    recorded = jnp.concatenate([rows for _, rows in begun]).reshape(-1, PAST) if begun else None
+    updated, recorded = _begin(layer, states)
     y, saved, recorded = layer.forward(
         site.host, (x, bias, probs, sizes), weights, recorded, key_from(seed)
     )
     kept = [w if p.needs_weights else () for w, p in zip(weights, layer.products, strict=True)]
-    return y, (saved, kept, [updated for updated, _ in begun], recorded, seed)
+    return y, (saved, kept, updated, recorded)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _layer(call: _Call, operands: Arrays, states: Any, fixed: Any) -> Array:
     """`operands` are in the order of `Wanted`; a held kernel is its handle there, or None.
 
+    A product that has no delayed state has an empty one.
     `fixed` has the sizes, the seed, and each kernel's codes or None.
     """
     return _forward(call.site, call.layer, operands, states, fixed)[0]
@@ -113,12 +125,13 @@ def _layer_forward(call: _Call, *primals: Any) -> tuple[Array, Arrays]:
         *(p.value.dtype.name if p is not None and p.perturbed else None for p in primals[0])
     )
     for trained, state in zip((wanted.w, wanted.w2), primals[1], strict=False):
-        if trained:
+        if trained and state:
             check_trained(state)
     layer = replace(call.layer, wanted=wanted)
-    y, residuals = _forward(call.site, layer, once(*operands), states, fixed)
+    y, (saved, kept, updated, recorded) = _forward(call.site, layer, once(*operands), states, fixed)
     dtypes = tuple(tuple((name, part.dtype) for name, part in state.items()) for state in states)
-    return y, (_Static(layer, dtypes), *residuals)
+    saved, (recorded,) = named(saved, layer.saved_roles), named((recorded,), ("input",))
+    return y, (_Static(layer, dtypes), saved, kept, updated, recorded, fixed[1])
 
 
 def _layer_backward(call: _Call, residuals: Arrays, g: Array) -> Arrays:
@@ -134,12 +147,13 @@ def _layer_backward(call: _Call, residuals: Arrays, g: Array) -> Arrays:
         recorded,
         key_from(seed),
     )
-    by_product = recorded.reshape(len(updated), -1, TENSORS, PAST) if updated else ()
-    states = tuple(
-        jax.vmap(functools.partial(_state.finish, dtypes=dict(dtypes)))(state, rows)
-        for state, rows, dtypes in zip(updated, by_product, static.state_dtypes, strict=True)
-    )
-    return (*gradients, *(dw[0] if dw else None for dw in dws)), states, None
+    states = list(updated)
+    for i, dtypes in enumerate(static.state_dtypes):
+        if dtypes:
+            finish = functools.partial(_state.finish, dtypes=dict(dtypes))
+            rows = recorded.reshape(len(states), -1, TENSORS, PAST)[i]
+            states[i] = jax.vmap(finish)(states[i], rows)
+    return (*gradients, *(dw[0] if dw else None for dw in dws)), tuple(states), None
 
 
 _layer.defvjp(_layer_forward, _layer_backward, symbolic_zeros=True)
@@ -167,8 +181,8 @@ def run(
     probs: Array = None,
 ) -> Array:
     """On Auto and manual mesh axes. `states` have been through `shared`."""
-    kernels, states = tuple(map(_as_stack, kernels)), tuple(filter(None, states))
-    seed = seed_for(x, 1, rng) if site.plan and site.plan.stochastic else None
+    kernels, states = tuple(map(_as_stack, kernels)), tuple(state or {} for state in states)
+    seed = seed_for(x, 1, rng) if any(plan.stochastic for plan in site.plans) else None
     # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
     varying = _partition.varying_axes(x, sizes, kernels, states, seed, bias, probs)
     x, bias, probs, *kernels = jax.tree.map(
@@ -178,8 +192,7 @@ def run(
         Held(w._layout.first, w._layout.second, w.shape[1]) if is_quantized(w) else None
         for w in kernels
     ]
-    plans = (site.plan,) * len(kernels) if site.plan else ()
-    layer = Experts(plans, site.dtype, len(sizes), Wanted(), site.activation, (*held,), True)
+    layer = Experts(site.plans, site.dtype, len(sizes), Wanted(), site.activation, (*held,), True)
     return (_jitted if _manual.is_eager() else _layer)(
         _Call(site, layer, tuple(w.shape[1] for w in kernels)),
         (x, bias, probs, *(w._handle if is_quantized(w) else w for w in kernels)),

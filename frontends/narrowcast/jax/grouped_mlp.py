@@ -29,7 +29,7 @@ def grouped_mlp(
     Args:
         kernels: `[E, H, n, F]`, for an activation of `n` branches, and `[E, F, H]`.
         probs: each row's routing probability, `[T]` or `[T, 1]`.
-        quantizer_sets: one for each product, with one recipe.
+        quantizer_sets: one for each product.
     """
     function = activations.from_branches(activation_type, activation_params)
     (w, w2), sets = check_pair("kernels", kernels), check_pair("quantizer_sets", quantizer_sets)

@@ -143,7 +143,7 @@ class MoE(Layer):
         kernels = as_operands(wi_kernel=own["wi_kernel"], wo_kernel=own["wo_kernel"])
         sets = self._quantizers("_0"), self._quantizers("_1")
         site = Site.of(sets, kernels, x, x.dtype, self._activation())
-        cast = travelling_cast(site.plan) if self.quantize_dispatch else None
+        cast = travelling_cast(site.plans[0]) if self.quantize_dispatch else None
         results = mixture(
             Mixture(self._gate(), site, cast), x, router, kernels, sets, self._sr_rng()
         )
