@@ -216,7 +216,7 @@ def test_the_rules_follow_the_resource_and_the_given_ones_come_first():
         with jax.set_mesh(make_mesh(dp=2, fsdp=1, tp=2)):
             assert dict(te.flax.extend_logical_axis_rules(()))[sharding.BATCH_AXES] == "dp"
     assert rules[:2] == (("mine", "dp"), ("nvte_head", None))
-    assert len(dict(rules)) == len(rules) == 13
+    assert len(dict(rules)) == len(rules) == 14
     assert {name: axis for name, axis in rules[2:] if axis} == {
         "nvte_batch": "fsdp",
         "nvte_w_fsdp": "fsdp",
