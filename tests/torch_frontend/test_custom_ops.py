@@ -97,6 +97,19 @@ def test_a_custom_op_and_what_it_saved():
     assert_equal(torch.compile(model, backend="eager")(x), y)
 
 
+def test_a_subclass_keeps_what_it_overrides():
+    class Doubled(ops.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Shifted(ops.BasicLinear):
+        def op_forward(self, ctx, input_, **unused):
+            return super().op_forward(ctx, input_) + 1
+
+    model, x = ops.Sequential(Doubled(8, 8), Shifted(8, 4), ops.Bias(4)), randn(5, 8)
+    assert_equal(model(x), F.linear(2 * F.linear(x, model[0].weight), model[1].weight) + 1)
+
+
 def test_built_in_ops_release_what_they_saved():
     class Held:
         def __init__(self, x):

@@ -124,7 +124,7 @@ def test_what_was_fused():
         "RMSNorm, BasicLinear, Bias: fused as LayerNormLinear",
         "SwiGLU",
         "BasicLinear",
-        "Bias: not fused, since it has hooks",
+        "Bias: not fused, since it has hooks or its own forward",
     ]
 
 

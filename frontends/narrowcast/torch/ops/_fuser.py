@@ -25,7 +25,7 @@ _Units = list[tuple[Any, bool]]
 
 
 class Called(Step):
-    """An ordinary module, or an op whose hooks must run."""
+    """An ordinary module, or an op whose hooks or own `forward` must run."""
 
     def __init__(self, module: Module) -> None:
         self.ops, self.fusible = [module], isinstance(module, FusibleOperation)
@@ -37,7 +37,7 @@ class Called(Step):
         return results if self.fusible and module.num_extra_outputs else (results,)
 
     def describe(self) -> str:
-        why = "it has hooks" if self.fusible else "it is no op"
+        why = "it has hooks or its own forward" if self.fusible else "it is no op"
         return f"{_chains.listed(self.ops)}: not fused, since {why}"
 
 
@@ -51,16 +51,17 @@ class _Kept:
         return _Kept, ()
 
 
-def _has_hooks(m: Module) -> bool:
-    return bool(
-        m._forward_pre_hooks or m._forward_hooks or m._backward_pre_hooks or m._backward_hooks
+def _must_be_called(op: FusibleOperation) -> bool:
+    hooks = (
+        op._forward_pre_hooks or op._forward_hooks or op._backward_pre_hooks or op._backward_hooks
     )
+    return bool(hooks) or op._has_own_forward or "forward" in op.__dict__
 
 
 def _flatten(modules: Iterable[Any]) -> _Units:
     units: _Units = []
     for module in modules:
-        fusible = isinstance(module, FusibleOperation) and not _has_hooks(module)
+        fusible = isinstance(module, FusibleOperation) and not _must_be_called(module)
         if fusible and module.is_fused_op:
             units += _units(module)
         else:

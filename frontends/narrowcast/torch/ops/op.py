@@ -51,6 +51,11 @@ class FusibleOperation(torch.nn.Module):
     is_fused_op = False
     num_extra_inputs = 0
     num_extra_outputs = 0
+    _has_own_forward = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._has_own_forward = cls.forward.__module__ != __name__
 
     def fuser_forward(
         self,
