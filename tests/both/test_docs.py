@@ -46,6 +46,7 @@ def test_the_table_of_bytes_is_the_calculated_one():
 LINE = "to be or not that is the question whether tis nobler in mind suffer é"
 WORDS = LINE.split()
 EXAMPLES = {
+    "advise": ("--recipes mxfp4 current --budgets 0.1 --windows 1", r"budget 0.1 +\d+\.\d\d "),
     "finetune": ("--steps 5 --recipe delayed --lora 2 --output tuned", "step 5: loss"),
     "own_kernel": (None, r"PyTorch (\S+)\d, JAX \1\d\n.* by 0\.0\d%"),
     "own_recipe": (None, "own "),

@@ -1,21 +1,15 @@
 """Tables and progress bars."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TypeVar
 
 from tqdm import tqdm
 
+from narrowcast._text import printable, table
+
+__all__ = ["printable", "progress", "table"]
+
 _Item = TypeVar("_Item")
-
-
-def printable(text: str) -> str:
-    """Escapes what would steer a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def progress(items: Iterable[_Item], label: str, total: int | None = None) -> Iterable[_Item]:

@@ -24,6 +24,7 @@ from narrowcast.jax import (
 )
 from narrowcast.jax._autocast import autocast, fp8_autocast
 from narrowcast.jax._grad import grad, value_and_grad
+from narrowcast.jax._inspect import Advisor, Inspector
 from narrowcast.jax._optimizer import with_master_weights
 from narrowcast.jax._residuals import SAVED_NAMES
 from narrowcast.jax._restore import restore
@@ -35,6 +36,8 @@ from narrowcast.jax.sharding import MeshResource
 __all__ = [
     "NVTE_FP8_COLLECTION_NAME",
     "SAVED_NAMES",
+    "Advisor",
+    "Inspector",
     "MeshResource",
     "activation",
     "attention",

@@ -1,6 +1,7 @@
 """A quantized layer of operands with any number of axes, on whatever mesh there is."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from narrowcast.jax import _arrange, _linear, _manual, _overlap, _partition, _placement, _state
+from narrowcast.jax import (
+    _arrange,
+    _linear,
+    _manual,
+    _overlap,
+    _partition,
+    _placement,
+    _state,
+    _watching,
+)
 from narrowcast.jax._constraints import entries_for, overlaid
 from narrowcast.jax._host import device_of
 from narrowcast.jax._logical import Logical, resolve
@@ -107,7 +117,7 @@ def _sides(axes: Contraction, x: Any, w: Any, w2: Any) -> dict[str, Side]:
 
 
 def _place(
-    plan: Plan | None,
+    plans: Sequence[Plan],
     form: Form,
     axes: Contraction,
     sides: dict[str, Side],
@@ -120,7 +130,7 @@ def _place(
     placement = Placement()
     if not form.split and _placement.is_partitioned(operands, kernels):
         held = (cast for each in filter(is_quantized, operands) for cast in each._layout.casts())
-        casts = *(plan.casts() if plan else ()), *held
+        casts = *(cast for plan in plans for cast in plan.casts()), *held
         placement = _placement.folded(sides, casts, gated=mlp and len(sides["n"].sizes) > 1)
     if placement.folds and _placement.has_mesh(operands):
         placement = placement._replace(gathered=_placement.gathered(sides["m"], summed, kept, mlp))
@@ -142,8 +152,8 @@ def seed_for(x: Any, depth: int, rng: Array) -> Array:
 def _compute(
     form: Form, axes: Contraction, where: tuple[Any, ...], operands: Arrays, states: Any, rng: Array
 ) -> Array:
-    """On Auto and manual mesh axes. `where` is the plan, the dispatcher and the device."""
-    (x, w, bias, w2, *rest), (plan, dispatcher, device) = operands, where
+    """On Auto and manual axes. `where` is the plan, the dispatcher, the device and any watch."""
+    (x, w, bias, w2, *rest), (plan, dispatcher, device, watch) = operands, where
     x, w, w2 = (None if each is None else as_operand(each) for each in (x, w, w2))
     sides, shape, split = _sides(axes, x, w, w2), [*axes.shape(x, w, w2)], form.split
     sizes = {letter: math.prod(side.sizes) for letter, side in sides.items()}
@@ -154,7 +164,8 @@ def _compute(
     w = _arrange.ordered(w, axes.w_summed, axes.w_kept, transposed=True)
     w2 = None if w2 is None else _arrange.ordered(w2, [0], [1], transposed=True)
     operands = x, w, bias, w2, *rest
-    placement = _place(plan, form, axes, sides, operands, dispatcher.serves(device))
+    plans = [*filter(None, [plan]), *itertools.chain(*watch.candidates if watch else ())]
+    placement = _place(plans, form, axes, sides, operands, dispatcher.serves(device))
     operands = tuple(
         _arrange.reshaped(each, functools.partial(placement.shaped, letters=letters, sizes=sizes))
         for each, letters in zip(operands, LETTERS, strict=True)
@@ -163,7 +174,7 @@ def _compute(
     links = form._replace(residual=False) if apart else form
     fixed = plan, links, x.dtype.name, tuple(sizes.items()), dispatcher, device, placement
     seed = seed_for(x, len(axes.x_kept), rng) if plan and plan.stochastic else None
-    y = _linear.run(_linear.Site(*fixed), operands, states, seed)
+    y = _linear.run(_linear.Site(*fixed, watch), operands, states, seed)
     if split is None or w2 is not None:
         y = y.reshape(shape) + dequantized(start) if apart else y.reshape(shape)
         return _partition.hinted(y, entries_for("the result", shape, axes.output))
@@ -180,7 +191,8 @@ def chain(
     """The layer that `form` describes. Its quantizer sets share one recipe."""
     setting, split = sets[0]._setting, form.split
     dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves(operands))
-    where = setting and dispatcher.capabilities(device).admit(setting), dispatcher, device
+    able = dispatcher.capabilities(device)
+    where = setting and able.admit(setting), dispatcher, device, _watching.watch(sets, able)
     compute = functools.partial(_compute, form, axes, where)
     if split:
         _overlap.check_operands(operands, axes.x_kept, axes.w_summed)
@@ -188,4 +200,5 @@ def chain(
             compute = functools.partial(_overlap.on_shards, compute, split, axes.sequence)
     states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
     out = axes.explicit_result(operands[X], operands[W], operands[W2], split)
-    return _partition.automatically(compute, (operands, states, rng), out)
+    with _watching.scope(sets):
+        return _partition.automatically(compute, (operands, states, rng), out)

@@ -16,6 +16,7 @@ from narrowcast.jax._host import JaxHost
 from narrowcast.jax._placement import LETTERS, Placement
 from narrowcast.jax._quantized import is_quantized
 from narrowcast.jax._residuals import named
+from narrowcast.jax._watching import Watch, under
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays
@@ -38,6 +39,7 @@ class Site(NamedTuple):
     dispatcher: Dispatcher
     device: Device
     placement: Placement
+    watch: Watch | None = None
 
     @property
     def host(self) -> JaxHost:
@@ -79,6 +81,7 @@ def _forward(
     recorded = jnp.concatenate([rows for _, rows in begun]) if begun else None
     operands = tuple(map(site.placement.wrapped, operands, LETTERS))
     codes = site.placement.held(codes, site.form.held, dict(site.sizes))
+    layer = under(site.watch, layer)
     y, saved, recorded = layer.forward(site.host, operands, recorded, key_from(seed), codes)
     return unwrapped(y), saved, [updated for updated, _ in begun], recorded
 
@@ -133,9 +136,8 @@ def _layer_backward(site: Site, residuals: Arrays, g: Array) -> Arrays:
     (g,) = once(jnp.asarray(g))
     g = site.placement.wrapped(g, "mo" if site.form.activation else "mn")
     features = tuple(size for letter, size in site.sizes if letter in "kf")
-    gradients, recorded = static.layer.backward(
-        site.host, g, saved, features, recorded, key_from(seed)
-    )
+    layer = under(site.watch, static.layer)
+    gradients, recorded = layer.backward(site.host, g, saved, features, recorded, key_from(seed))
     states = tuple(
         _state.finish(state, recorded[TENSORS * i : TENSORS * (i + 1)], dict(dtypes))
         for i, (state, dtypes) in enumerate(zip(updated, static.state_dtypes, strict=True))

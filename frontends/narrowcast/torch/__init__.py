@@ -21,6 +21,7 @@ from narrowcast.torch import (
     transformer,
 )
 from narrowcast.torch._convert import convert
+from narrowcast.torch._inspect import Advisor, Inspector
 from narrowcast.torch._names import name_layers
 from narrowcast.torch.attention import (
     DotProductAttention,
@@ -89,6 +90,7 @@ from narrowcast.torch.tensor import (
 from narrowcast.torch.transformer import TransformerLayer
 
 __all__ = [
+    "Advisor",
     "CudaRNGStatesTracker",
     "DType",
     "DotProductAttention",
@@ -104,6 +106,7 @@ __all__ = [
     "GroupedLinear",
     "GroupedMLP",
     "InferenceParams",
+    "Inspector",
     "LayerNorm",
     "LayerNormLinear",
     "LayerNormMLP",

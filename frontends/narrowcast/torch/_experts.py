@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context, _two_states
+from narrowcast.torch import _context, _two_states, _watching
 from narrowcast.torch._accumulation import Accumulation, Sum
 from narrowcast.torch._host import HOST, describe, dtype_name, random_key
 from narrowcast.torch._kept import keep_weights
@@ -108,13 +108,14 @@ class _Call(NamedTuple):
     accumulations: tuple[Any, ...] | None
     """For each parameter, the fields of an `Accumulation`, or None."""
     queue: Queue | None
+    run: _watching.Runner
 
     def forward(self, x: Tensor, bias: Any, probs: Any, *parameters: Tensor) -> tuple[Arrays, Any]:
         """Also each product's weights, as the core takes them."""
         pairs = zip(self.codes, _parted(self.counts, parameters), strict=True)
         weights = [codes or plain for codes, plain in pairs]
         lengths, arrays = _flat([(bias, probs, self.sizes), self.cached, *weights])
-        return run_pass(_forward, (self.layer, lengths), x, self.state, self.key, *arrays), weights
+        return self.run(_forward, (self.layer, lengths), x, self.state, self.key, *arrays), weights
 
 
 def _accumulators(ctx: Any, g: Tensor) -> tuple[Experts, list[Arrays], dict[Sum, Tensor]]:
@@ -179,9 +180,9 @@ class _Layer(torch.autograd.Function):
         ]
         ctx.weights = call.queue and parameters
         (y, *saved), weights = call.forward(*operands)
-        pairs = zip(weights, call.layer.products, strict=True)
+        pairs, tries = zip(weights, call.layer.products, strict=True), _watching.tries(call.run)
         ctx.lengths, arrays = _flat(
-            [saved, *(w if each.needs_weights else () for w, each in pairs)]
+            [saved, *(w if each.needs_weights or tries else () for w, each in pairs)]
         )
         ctx.save_for_backward(*arrays)
         return own(y)
@@ -192,7 +193,7 @@ class _Layer(torch.autograd.Function):
         (layer, into, buffers), call = _accumulators(ctx, g), ctx.call
         lengths, sums = _flat(into)
         static = layer, ctx.features, ctx.lengths + lengths
-        dx, db, dprobs, *rest = run_pass(
+        dx, db, dprobs, *rest = call.run(
             _backward, static, g, call.state, call.key, *ctx.saved_tensors, *sums
         )
         if call.queue:
@@ -256,6 +257,7 @@ def layer(
     cached: Arrays | None,
     cache: bool,
     queue: Queue | None,
+    note: _watching.Note | None,
 ) -> tuple[Tensor, Arrays | None]:
     """As `_linear.layer`. `operands` are those of `Experts.forward`.
 
@@ -280,7 +282,8 @@ def layer(
         keep_weights(itertools.chain(reused, *filter(None, codes)))
         if state is not None and tape.outer.region:
             tape.outer.region.expect_gradient()
-    call = _Call(core, tape, state, key, sizes, counts, codes, reused, accumulations, queue)
+    run = _watching.runner(note, x.device) if note else run_pass
+    call = _Call(core, tape, state, key, sizes, counts, codes, reused, accumulations, queue, run)
     if any(gradients):
         y = _Layer.apply(call, ticket, x, bias, probs, *parameters)  # type: ignore[no-untyped-call]
     else:

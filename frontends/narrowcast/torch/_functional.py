@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from narrowcast.torch import _context, _dtensor, _linear, _norm, _splitting, _stand_ins
+from narrowcast.torch import _context, _dtensor, _linear, _norm, _splitting, _stand_ins, _watching
 from narrowcast.torch._autocast import active_key, layer_key, state_width
 from narrowcast.torch._names import is_named, needs_names, product_names
 from narrowcast.torch._postponed import queue_of
@@ -240,8 +240,9 @@ def _run(
     if split is not None and not torch.compiler.is_compiling():
         seen = vars(owner).setdefault("_agreed", set())
         _splitting.check_call(seen, split, keys, operands, cached is not None)
+    note = _watching.note(owner)
     y, codes = (_linear.layer if queue is None else _linear.eager_layer)(
-        keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held, queue
+        keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held, queue, note
     )
     if keeper is not None and key and (used := codes or cached):
         keeper._keep_weights(key, used)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from narrowcast.torch import _experts, _functional
+from narrowcast.torch import _experts, _functional, _watching
 from narrowcast.torch._autocast import active_key, state_width
 from narrowcast.torch._layer_host import as_rows, is_real, shaped
 from narrowcast.torch._postponed import queue_of
@@ -119,6 +119,7 @@ def grouped(
         cached,
         cache,
         queue,
+        _watching.note(owner),
     )
     if keeper is not None and key and (used := codes or cached):
         keeper._keep_weights(key, used)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _context, _splitting, _stand_ins, _two_states
+from narrowcast.torch import _context, _splitting, _stand_ins, _two_states, _watching
 from narrowcast.torch._accumulation import Accumulation, Sum
 from narrowcast.torch._host import HOST, describe, device_capabilities, dtype_name, random_key
 from narrowcast.torch._kept import keep_weights
@@ -94,6 +94,7 @@ class _Call(NamedTuple):
     accumulations: tuple[Any, ...] | None
     """For each weight, the fields of an `Accumulation`, or None."""
     queue: Queue | None
+    run: _watching.Runner
 
 
 def _forward(
@@ -117,7 +118,7 @@ def _run_forward(call: _Call, operands: Arrays, codes: Arrays) -> Arrays:
         # A pass takes its device from its first array.
         operands = tuple(codes[0] if isinstance(t, QuantizedTensor) else t for t in operands)
     static, (x, *rest) = (call.layer, len(operands) - 1), operands
-    return run_pass(_forward, static, x, call.state, call.key, *rest, *codes)
+    return call.run(_forward, static, x, call.state, call.key, *rest, *codes)
 
 
 def _postponing(
@@ -143,7 +144,7 @@ def _postpone(ctx: Any, layer: Fused, operand: int, sides: Arrays, buffer: Any) 
 
 def _diverted(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
     """Backward, with weights' gradients postponed, or sent to `main_grad`. Also the ticket's."""
-    (layer, _, state, key, _, queue), saved = ctx.call, ctx.saved_tensors
+    (layer, _, state, key, _, queue, _), saved = ctx.call, ctx.saved_tensors
     buffers: list[tuple[Sum, Tensor]] = []
     into: dict[int, Tensor | None] = dict.fromkeys(WEIGHTS)
     for item in ctx.sums or ():
@@ -157,7 +158,7 @@ def _diverted(ctx: Any, g: Tensor) -> tuple[list[Any], Tensor | None]:
             into[item.operand] = buffer
         buffers.append((item, buffer))
     static, ticket, run = (layer, ctx.features), None, _postponing if queue else _backward
-    gradients = list(run_pass(run, static, g, state, key, *into.values(), *saved))
+    gradients = list(ctx.call.run(run, static, g, state, key, *into.values(), *saved))
     for i, start in zip(WEIGHTS, (MORE, MORE + CODES), strict=True):
         if queue and layer.gradients[i]:
             _postpone(ctx, layer, i, tuple(gradients[start : start + CODES]), into[i])
@@ -195,9 +196,9 @@ class _Layer(torch.autograd.Function):
         if ctx.sums or ctx.call.queue:
             gradients, ticket = _diverted(ctx, g)
         else:
-            (layer, _, state, key, _, _), saved, ticket = ctx.call, ctx.saved_tensors, None
+            (layer, _, state, key, _, _, run), saved, ticket = ctx.call, ctx.saved_tensors, None
             static = layer, ctx.features
-            gradients = list(run_pass(_backward, static, g, state, key, None, None, *saved))
+            gradients = list(run(_backward, static, g, state, key, None, None, *saved))
         if ctx.parts:
             dw = gradients[W]
             gradients[W], *more = [None] * len(ctx.parts) if dw is None else dw.split(ctx.parts)
@@ -264,6 +265,7 @@ def layer(
     cache: bool,
     quantized: bool,
     queue: Queue | None = None,
+    note: _watching.Note | None = None,
 ) -> tuple[Tensor, Arrays | None]:
     """The layer's output. With `cache`, also the quantized weights, to be passed back as `cached`.
 
@@ -290,7 +292,11 @@ def layer(
     if cache:
         detached = tuple(None if t is None else t.detach() for t in operands)
         cached = core.quantize_weights(LAYER_HOST, detached, state, key)
-    codes, call = (*codes, *(cached or ())), _Call(core, tape, state, key, accumulations, queue)
+    run = _watching.runner(note, x.device) if note else run_pass
+    codes, call = (
+        (*codes, *(cached or ())),
+        _Call(core, tape, state, key, accumulations, queue, run),
+    )
 
     rows = as_rows(x)
     if any(gradients):

@@ -1,0 +1,1 @@
+"""What a layer tells of its numerics while it is watched."""

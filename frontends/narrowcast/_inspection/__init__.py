@@ -1,0 +1,1 @@
+"""Inspections and advice, as far as they need no framework."""
