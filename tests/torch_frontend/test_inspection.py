@@ -56,9 +56,11 @@ def test_it_changes_no_bit_of_fused_and_grouped_layers(name):
         def __init__(self):
             super().__init__()
             self.mlp, self.experts = te.LayerNormMLP(32, 24), te.GroupedMLP(2, 32, 16)
+            pair = te.ops.BasicLinear(32, 32), te.ops.BasicLinear(32, 32)
+            self.ops = te.ops.Sequential(pair[0], te.ops.GELU(), pair[1])
 
         def forward(self, x):
-            return self.experts(self.mlp(x), [5, 3])
+            return self.experts(self.ops(self.mlp(x)), [5, 3])
 
     results = []
     for watched in False, True:
@@ -71,9 +73,10 @@ def test_it_changes_no_bit_of_fused_and_grouped_layers(name):
         results.append([*found, *model.state_dict().values()])
     assert_equal(*results)
     rows = inspector.report.rows
-    assert inspector.report.layers == ("mlp.fc1", "mlp.fc2", "experts.fc1", "experts.fc2")
+    layers = "mlp.fc1", "mlp.fc2", "ops.0", "ops.2", "experts.fc1", "experts.fc2"
+    assert inspector.report.layers == layers
     errors = [row.error for row in rows if row.error is not None]
-    assert (len(rows), len(errors)) == (36, 24)
+    assert (len(rows), len(errors)) == (54, 36)
     assert all(0.01 < each < (0.25 if name == "nvfp4" else 0.07) for each in errors)
 
 

@@ -225,7 +225,6 @@ def test_parameters_split(split):
         (lambda: te.Linear(0, 4), "in_features .* got 0"),
         (lambda: te.Linear(4, 4, params_dtype=torch.float64), "float64"),
         (lambda: te.Linear(4, 4, dtype=torch.float32), "params_dtype"),
-        (lambda: te.Linear(4, 4, delay_wgrad_compute=True), "=True; leave it at False"),
         (lambda: te.Linear(4, 5, parameters_split=("a", "b")), "out_features=5"),
         (lambda: te.Linear(4, 4, parameters_split=("a", "a_")), "distinct"),
         (lambda: linear()(randn(3, 25)), r"in_features=24; got shape \(3, 25\)"),

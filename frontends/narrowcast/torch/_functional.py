@@ -240,7 +240,7 @@ def _run(
     if split is not None and not torch.compiler.is_compiling():
         seen = vars(owner).setdefault("_agreed", set())
         _splitting.check_call(seen, split, keys, operands, cached is not None)
-    note = _watching.note(owner)
+    note = _watching.note(owner, second)
     y, codes = (_linear.layer if queue is None else _linear.eager_layer)(
         keys, links, operands, state, dtype, accumulations, ticket, cached, cache, held, queue, note
     )

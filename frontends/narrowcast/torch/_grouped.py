@@ -119,7 +119,7 @@ def grouped(
         cached,
         cache,
         queue,
-        _watching.note(owner),
+        _watching.note(owner, second),
     )
     if keeper is not None and key and (used := codes or cached):
         keeper._keep_weights(key, used)

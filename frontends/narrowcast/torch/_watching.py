@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd import profiler
 
 from narrowcast._inspection import session
+from narrowcast.torch import _two_states
 from narrowcast.torch._host import device_capabilities
 from narrowcast.torch._layer_host import LAYER_HOST, is_eager, is_real, run_pass
 from narrowcast.torch._names import product_names
@@ -41,12 +42,15 @@ def watching(candidates: tuple[Setting, ...]) -> Iterator[None]:
         _mode = ""
 
 
-def note(owner: Scaled) -> Note | None:
+def note(owner: Scaled, second: Scaled | None = None) -> Note | None:
     """None if nothing watches. A compiled graph has no ranges, so profiling recompiles none."""
     if not _mode and (torch.compiler.is_dynamo_compiling() or not profiler._is_profiler_enabled):
         return None
     names = product_names(owner)
     title = names[0] if len(names) == 1 else names[0].rpartition(".")[0]
+    if second is not None:
+        names += product_names(second)
+        title = "+".join(filter(None, names))
     return _mode, title or type(owner).__name__, *names
 
 
@@ -78,12 +82,13 @@ class _Watcher:
     title: str
     probe: Probe | None
 
-    def __call__(self, function: Runner, static: Any, x: Tensor, *rest: Any) -> Arrays:
+    def __call__(self, function: Runner, static: Any, x: Tensor, state: Any, *rest: Any) -> Arrays:
         with self._range(function.__name__ == "_forward", x):
             if self.probe is None:
-                return run_pass(function, static, x, *rest)
+                return run_pass(function, static, x, state, *rest)
             watched = probed(static[0], self.probe), *static[1:]
-            return function(watched, LAYER_HOST, x, *rest)[:-1]
+            host, state = _two_states.as_one(LAYER_HOST, state)
+            return function(watched, host, x, state, *rest)[:-1]
 
     def _range(self, forward: bool, x: Tensor) -> Any:
         if not (profiler._is_profiler_enabled and is_eager(x)):
