@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 import narrowcast.jax as te
 from inspection_support import assert_is_that_of, by_label, with_outliers
 from jax_support import assert_equal, layer, quantized, step
+from narrowcast.jax.dense import grouped_dense
 from narrowcast.jax.quantize import QuantizerFactory
 from narrowcast.recipe import Rule, Rules
 from support import STEADY, normal
@@ -83,6 +84,20 @@ def test_the_advisor_rules_out_a_layer_with_outliers():
     assert rules == Rules(CURRENT, [Rule("hurt", None, ["fprop", "wgrad"])])
     with quantized(rules):
         assert jnp.linalg.norm(run(params, x) - exact) < 0.06 * jnp.linalg.norm(exact)
+
+
+def test_grouped_layers():
+    x, w = normal(8, 16), normal(2, 16, 16)
+
+    def experts(x):
+        quantizers = QuantizerFactory.create_set(n_groups=2, name="experts")
+        return grouped_dense(x, w, jnp.array([6, 0]), quantizer_set=quantizers)
+
+    with quantized(CURRENT), te.Inspector() as inspector:
+        jax.jit(step(experts))(x, x)
+    rows = by_label(inspector.report)
+    assert_is_that_of(rows["experts", "fprop", "input"], x[:6])
+    assert_is_that_of(rows["experts", "dgrad", "grad_output"], x[:6])
 
 
 def test_it_is_entered_outside_jit():

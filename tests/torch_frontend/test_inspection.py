@@ -67,6 +67,8 @@ def test_it_changes_no_bit_of_fused_and_grouped_layers(name):
         torch.manual_seed(0)
         model, found = Model(), []
         inspector = te.Inspector(model)
+        for weight in model.parameters():
+            torch.nn.init.normal_(weight, std=0.3)
         for _ in range(2):
             with inspector if watched else contextlib.nullcontext():
                 found += step(model, Rules(RECIPES[name]), randn(8, 32))

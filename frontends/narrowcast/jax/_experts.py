@@ -21,6 +21,7 @@ from narrowcast.jax._linear import check_trained, key_from, once
 from narrowcast.jax._operands import check_set
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
 from narrowcast.jax._residuals import named
+from narrowcast.jax._watching import Watch, scope, under, watch
 from narrowcast.jax.quantize import QuantizerSet
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device, Dispatcher
@@ -43,6 +44,7 @@ class Site(NamedTuple):
     activation: Activation | None
     dispatcher: Dispatcher
     device: Device
+    watch: Watch | None
 
     @staticmethod
     def of(
@@ -56,9 +58,9 @@ class Site(NamedTuple):
         for quantizer_set in sets:
             check_set(quantizer_set, groups)
         dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves((x, kernels)))
-        admit = dispatcher.capabilities(device).admit
-        plans = (admit(each._setting) if each._setting else HIGH_PRECISION for each in sets)
-        return Site(tuple(plans), dtype.name, activation, dispatcher, device)
+        able = dispatcher.capabilities(device)
+        plans = (able.admit(each._setting) if each._setting else HIGH_PRECISION for each in sets)
+        return Site(tuple(plans), dtype.name, activation, dispatcher, device, watch(sets, able))
 
     @property
     def host(self) -> JaxHost:
@@ -102,10 +104,11 @@ def _forward(
     (x, bias, probs, *kernels), (sizes, seed, codes) = operands, fixed
     weights = [stored or (w,) for stored, w in zip(codes, kernels, strict=True)]
     updated, recorded = _begin(layer, states)
-    y, saved, recorded = layer.forward(
+    y, saved, recorded = under(site.watch, layer).forward(
         site.host, (x, bias, probs, sizes), weights, recorded, key_from(seed)
     )
-    kept = [w if p.needs_weights else () for w, p in zip(weights, layer.products, strict=True)]
+    pairs, tries = zip(weights, layer.products, strict=True), site.watch and site.watch.candidates
+    kept = [w if product.needs_weights or tries else () for w, product in pairs]
     return y, (saved, kept, updated, recorded)
 
 
@@ -138,7 +141,7 @@ def _layer_backward(call: _Call, residuals: Arrays, g: Array) -> Arrays:
     static, saved, weights, updated, recorded, seed = residuals
     if isinstance(g, SymbolicZero):
         return None, None, None
-    gradients, dws, recorded = static.layer.backward(
+    gradients, dws, recorded = under(call.site.watch, static.layer).backward(
         call.site.host,
         *once(jnp.asarray(g)),
         saved,
@@ -235,4 +238,5 @@ def grouped(
     states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
     out = _partition.product_spec(explicit_spec(x), [0], explicit_spec(kernels[-1]), [2])
     arguments = x, sizes, kernels, states, rng, bias, probs
-    return _partition.automatically(functools.partial(run, site), arguments, out)
+    with scope(sets):
+        return _partition.automatically(functools.partial(run, site), arguments, out)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from narrowcast.jax import _experts, _manual, _partition, _routing, _state
+from narrowcast.jax import _experts, _manual, _partition, _routing, _state, _watching
 from narrowcast.jax._expert_exchange import Link, runs, send, send_back
 from narrowcast.jax._experts import Site
 from narrowcast.jax._mesh import (
@@ -164,4 +164,5 @@ def mixture(
     states = [_state.shared(quantizer_set._state) for quantizer_set in sets]
     out = PartitionSpec(*_partition.explicit_spec(x)), PartitionSpec(), PartitionSpec()
     compute = functools.partial(_compute, call)
-    return _partition.automatically(compute, (x, *router, kernels, states, rng), out)  # type: ignore[no-any-return]
+    with _watching.scope(sets):
+        return _partition.automatically(compute, (x, *router, kernels, states, rng), out)  # type: ignore[no-any-return]

@@ -34,7 +34,7 @@ class Watch(NamedTuple):
 
 def watch(sets: Sequence[Any], capabilities: Capabilities) -> Watch | None:
     """Of a layer with these quantizer sets."""
-    if candidates.value is None:
+    if candidates.value is None or not any(each._setting for each in sets):
         return None
     names = tuple(each._name for each in sets)
     return Watch(names, session.plans(candidates.value, names, capabilities))
