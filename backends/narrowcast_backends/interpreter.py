@@ -31,6 +31,12 @@ _FLOATS: dict[str, Any] = {
     "fp8e5b16": ml_dtypes.float8_e5m2fnuz,
 }
 
+_ELEMENTS: dict[str, Any] = {
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
+    "e2m1": ml_dtypes.float4_e2m1fn,
+}
+
 
 class Modelled(Protocol):
     """A step that is no kernel, but can compute on host memory what its library would."""
@@ -136,12 +142,37 @@ def _dot(builder: Any, a: Any, b: Any, c: Any, *options: Any) -> Any:
     return interpreter.TensorHandle(a @ b + c.data, c.dtype.scalar)
 
 
+def _scaled(codes: Any, scale: Any, name: Any) -> Any:
+    """`[rows, k]` in fp32, as the OCP microscaling specification reads them."""
+    stored, name = codes.view(np.uint8), getattr(name, "value", name)
+    if name == "e2m1":
+        stored = np.stack([stored & 15, stored >> 4], -1).reshape(len(stored), -1)
+    values = stored.view(_ELEMENTS[name]).astype(np.float32)
+    kind = ml_dtypes.float8_e4m3fn if scale.dtype.is_fp8() else ml_dtypes.float8_e8m0fnu
+    scales = scale.handle.data.view(kind).astype(np.float32)
+    return values * scales.repeat(values.shape[1] // scales.shape[1], 1)
+
+
+def _dot_scaled(a: Any, a_scale: Any, lhs: Any, b: Any, b_scale: Any, rhs: Any, c: Any) -> Any:
+    y = _scaled(a.handle.data, a_scale, lhs) @ _scaled(b.handle.data.T, b_scale, rhs).T
+    return tl.tensor(interpreter.TensorHandle(y + c.handle.data, tl.float32), c.type)
+
+
+def _to_e2m1(assembly: Any, constraints: str, arguments: Any, *_: Any) -> Any:
+    """The kernels' one piece of assembly. It gives the code in both halves of a byte."""
+    (v,) = arguments
+    values = np.clip(np.nan_to_num(v.handle.data, nan=6), -6, 6)
+    pair = values.astype(ml_dtypes.float4_e2m1fn).view(np.uint8).astype(np.int32) * 0x11
+    return tl.tensor(interpreter.TensorHandle(pair, tl.int32), tl.block_type(tl.int32, v.shape))
+
+
 @contextlib.contextmanager
 def _like_a_gpu() -> Iterator[None]:
     """Mends the stock interpreter for the length of one launch, and leaves Triton as it was.
 
     It rounds ties away, truncates bfloat16, spreads NaN through `maximum`, and lacks the FNUZ
-    types. It also expects kernels that were defined under TRITON_INTERPRET, which cannot compile.
+    types, the scaled product and assembly. It also expects kernels that were defined under
+    TRITON_INTERPRET, which cannot compile.
     """
     stock, builder = interpreter._patch_lang, interpreter.InterpreterBuilder
     running = interpreter.interpreter_builder
@@ -152,6 +183,8 @@ def _like_a_gpu() -> Iterator[None]:
         to_ir, restore = tl.dtype.to_ir, scope.restore
         scope.set_attr(tl.dtype, "to_ir", lambda t, b: t if t.is_fp8() else to_ir(t, b))
         scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        scope.set_attr(tl, "dot_scaled", _dot_scaled)
+        scope.set_attr(tl, "inline_asm_elementwise", _to_e2m1)
         scope.restore = lambda: (restore(), inner.restore())
         return scope
 

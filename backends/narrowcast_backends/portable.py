@@ -23,6 +23,8 @@ def check_blas(op: Matmul, specs: Specs, target: Target) -> None:
 def route(op: Matmul, specs: Specs, target: Target) -> Route:
     check_blas(op, specs, target)
     lhs, rhs = op.product.lhs, op.product.rhs
+    if lhs.turned or rhs.turned:
+        raise DeclinedError("the framework's product takes only rows along the summed axis")
     by_rows = lhs.block == rhs.block == (1, 0) and lhs.format == rhs.format
     if not lhs.block == rhs.block == (0, 0) and not (
         by_rows and op.dtype == "bfloat16" and target.arch in ROW_SCALED

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeAlias
 
+from narrowcast_core.arranged import Swizzled, arranged
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.plan import Plan, Product, Recipe, Setting, check_recipe
@@ -24,6 +25,10 @@ class Architecture(NamedTuple):
     bf16: bool = True
     mixes: bool = True
     """Whether Triton multiplies E5M2 by E4M3 on it. If not, only the BLAS can, tensor by tensor."""
+    microscaled: tuple[str, ...] = ()
+    """The formats whose block scales its matrix units apply themselves."""
+    any_layout: bool = False
+    """Whether its BLAS multiplies FP8 matrices that are not contiguous along the summed axis."""
 
 
 _OCP, _FNUZ = ("e4m3", "e5m2"), ("e4m3fnuz", "e5m2fnuz")
@@ -31,6 +36,10 @@ _OCP, _FNUZ = ("e4m3", "e5m2"), ("e4m3fnuz", "e5m2fnuz")
 
 def _nvidia(*cuda: int) -> Architecture:
     return Architecture(_OCP, {"triton": (3, 6), "cuda": cuda})
+
+
+def _blackwell(*cuda: int, any_layout: bool) -> Architecture:
+    return _nvidia(*cuda)._replace(microscaled=("mxfp8", "mxfp4", "nvfp4"), any_layout=any_layout)
 
 
 def _amd(fp8: tuple[str, ...], *hip: int) -> Architecture:
@@ -45,14 +54,14 @@ ARCHITECTURES = {
     "sm87": Architecture(),
     "sm89": _nvidia(12, 1),
     "sm90": _nvidia(12, 0),
-    "sm100": _nvidia(12, 8),
-    "sm103": _nvidia(12, 9),
+    "sm100": _blackwell(12, 8, any_layout=True),
+    "sm103": _blackwell(12, 9, any_layout=True),
     "sm110": _nvidia(13, 0),
-    "sm120": _nvidia(12, 8),
-    "sm121": _nvidia(12, 9),
+    "sm120": _blackwell(12, 8, any_layout=False),
+    "sm121": _blackwell(12, 9, any_layout=False),
     "gfx90a": Architecture(),
     "gfx942": _amd(_FNUZ, 6, 2),
-    "gfx950": _amd(_OCP, 7, 0),
+    "gfx950": _amd(_OCP, 7, 0)._replace(microscaled=("mxfp8", "mxfp4")),
     "gfx1100": Architecture(),
     "gfx1200": _amd(_OCP, 6, 4)._replace(mixes=False),
     "gfx1201": _amd(_OCP, 6, 4)._replace(mixes=False),
@@ -72,9 +81,25 @@ def dotted(version: Version) -> str:
     return ".".join(map(str, version))
 
 
+def _microscaling(cast: Cast) -> str | None:
+    if cast.scale == "nvfp4":
+        return "nvfp4" if cast.block[1] == 16 else None
+    standard = cast.byte_scales and cast.block[1] == 32 and not cast.element.fnuz
+    return f"mxfp{cast.element.bits}" if standard else None
+
+
+def microscaling(product: Product) -> str | None:
+    """The standard format that both its sides have, if any: "mxfp8", "mxfp4" or "nvfp4"."""
+    kind = _microscaling(product.lhs)
+    return kind if kind == _microscaling(product.rhs) else None
+
+
 def emulation_reason(arch: str, product: Product) -> str | None:
-    """Why this product does not run on the FP8 matrix units of a known architecture."""
+    """Why this product does not run on the low-precision matrix units of a known architecture."""
     lhs, rhs = product.lhs, product.rhs
+    if kind := microscaling(product):
+        known = kind in ARCHITECTURES[arch].microscaled
+        return None if known else f"{arch} has no matrix instruction for {kind.upper()}"
     if reason := _cast_reason(arch, lhs) or _cast_reason(arch, rhs):
         return reason
     if lhs.format != rhs.format and not ARCHITECTURES[arch].mixes and any(lhs.block + rhs.block):
@@ -87,7 +112,7 @@ def _cast_reason(arch: str, cast: Cast) -> str | None:
     if not formats:
         return f"{arch} has no FP8 matrix units"
     if cast.byte_scales or cast.packed:
-        return f"narrowcast has no native product for microscaled or FP4 formats on {arch}"
+        return "one-byte scales and FP4 are native only as MXFP8, MXFP4 or NVFP4, on both sides"
     if cast.format not in formats:
         return f"the matrix units of {arch} multiply {' and '.join(formats)}, not {cast.format}"
     if cast.block[1] not in NATIVE_SUMMED_BLOCKS:
@@ -148,6 +173,25 @@ class Capabilities:
     @property
     def _fnuz(self) -> bool:
         return self.arch in ARCHITECTURES and ARCHITECTURES[self.arch].fp8 == _FNUZ
+
+    @property
+    def _any_layout(self) -> bool:
+        return self.arch in ARCHITECTURES and ARCHITECTURES[self.arch].any_layout
+
+    def _swizzled(self, plan: Plan) -> Plan:
+        """With the scales of each row's own blocks written as this chip's BLAS reads them."""
+        if "nvfp4" not in ARCHITECTURES.get(self.arch, Architecture()).microscaled:
+            return plan
+
+        def swizzled(product: Product | None) -> Product | None:
+            if product is None or microscaling(product) not in ("mxfp8", "nvfp4"):
+                return product
+            sides = product.lhs, product.rhs
+            lhs, rhs = (arranged(Swizzled, c) if c.block[0] == 1 else c for c in sides)
+            return replace(product, lhs=lhs, rhs=rhs)
+
+        fprop, dgrad, wgrad = map(swizzled, (plan.fprop, plan.dgrad, plan.wgrad))
+        return replace(plan, fprop=fprop, dgrad=dgrad, wgrad=wgrad)
 
     def _adapt(self, recipe: Recipe) -> Plan:
         return recipe.plan().as_fnuz() if self._fnuz else recipe.plan()

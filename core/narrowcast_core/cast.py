@@ -45,6 +45,9 @@ class Cast:
     hadamard: str | None = None
     stochastic: bool = False
 
+    swizzled = turned = False
+    """See `narrowcast_core.arranged`."""
+
     def __post_init__(self) -> None:
         check_choice("format", self.format, ELEMENTS)
         check_choice("scale", self.scale, SCALE_RULES)

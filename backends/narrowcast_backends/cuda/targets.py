@@ -24,6 +24,7 @@ _HOPPER = replace(_LARGE, matmul_fast=Tile(128, 256, 8, 3))
 
 # Before sm90, Triton reaches FP8 through fp16, and so rounds twice.
 _OCP = "e4m3", "e5m2"
+_BLACKWELL = *_OCP, "e2m1"
 _KIB = 1024
 
 TARGETS = {
@@ -34,10 +35,10 @@ TARGETS = {
         Target("sm87", 32, 163 * _KIB, _SMALL),
         Target("sm89", 32, 99 * _KIB, _SMALL),
         Target("sm90", 32, 227 * _KIB, _HOPPER, _OCP),
-        Target("sm100", 32, 227 * _KIB, _LARGE, _OCP),
-        Target("sm103", 32, 227 * _KIB, _LARGE, _OCP),
+        Target("sm100", 32, 227 * _KIB, _LARGE, _BLACKWELL),
+        Target("sm103", 32, 227 * _KIB, _LARGE, _BLACKWELL),
         Target("sm110", 32, 227 * _KIB, _LARGE, _OCP),
-        Target("sm120", 32, 99 * _KIB, _SMALL, _OCP),
-        Target("sm121", 32, 99 * _KIB, _SMALL, _OCP),
+        Target("sm120", 32, 99 * _KIB, _SMALL, _BLACKWELL),
+        Target("sm121", 32, 99 * _KIB, _SMALL, _BLACKWELL),
     )
 }

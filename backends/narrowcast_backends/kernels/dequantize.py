@@ -1,14 +1,15 @@
 """From codes and scales back to high precision."""
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 
 from narrowcast_backends.kernels import elements, hadamard, scales, tiles
-from narrowcast_backends.program import Program, Width
+from narrowcast_backends.program import Buffer, Program, Width
 from narrowcast_backends.target import Target
 from narrowcast_core.host import Spec, Specs
 from narrowcast_core.ops.dequantize import Dequantize
-from narrowcast_core.ops.op import check_stored
 
 
 @triton.jit
@@ -68,21 +69,29 @@ def dequantize_kernel(
     tiles.store(out, r, left + tl.arange(0, COLS), rows, width, v)
 
 
-def lower(op: Dequantize, specs: Specs, target: Target) -> Program:
+def append(
+    program: Program, op: Dequantize, stored: Sequence[Buffer | None], target: Target
+) -> Buffer:
     tiles.check_block(op.cast)
-    program, tile = Program(specs), target.tiles.dequantize
-    rows, width = check_stored("the tensor to dequantize", op.cast, specs)
+    codes, tile = stored[0], target.tiles.dequantize
+    assert codes
+    rows, width = op.cast.extent(codes.spec)
     out = program.allocate(Spec((rows, width), op.dtype))
     program.launch(
         dequantize_kernel,
         tiles.count(rows, width, tile),
         tile,
-        **dict(zip(("codes", "scale", "tensor_scale"), program.inputs(), strict=True)),
+        **dict(zip(("codes", "scale", "tensor_scale"), stored, strict=True)),
         out=out,
         rows=rows,
-        stride=Width(width * op.cast.element.bits // 8),
+        stride=Width(codes.spec.shape[1]),
         CAST=op.cast,
         ROWS=tile.rows,
         COLS=tile.cols,
     )
-    return program.returning(out)
+    return out
+
+
+def lower(op: Dequantize, specs: Specs, target: Target) -> Program:
+    program = Program(specs)
+    return program.returning(append(program, op, program.inputs(), target))

@@ -8,8 +8,13 @@ import triton.language as tl
 _TRITON_NAMES = {"e4m3": "fp8e4nv", "e5m2": "fp8e5", "e4m3fnuz": "fp8e4b8", "e5m2fnuz": "fp8e5b16"}
 
 
+# PTX ISA 8.6, `cvt`: it rounds to the nearest even, saturates, and keeps the sign of zero.
+_TO_E2M1 = tl.constexpr("{ .reg .b8 b; cvt.rn.satfinite.e2m1x2.f32 b, $1, $1; cvt.u32.u8 $0, b; }")
+
+
 def triton_type(element: str) -> Any:
-    return tl.dtype(_TRITON_NAMES[element])
+    """FP4 has none, and its codes are held in bytes."""
+    return tl.uint8 if element == "e2m1" else tl.dtype(_TRITON_NAMES[element])
 
 
 @triton.jit
@@ -50,7 +55,10 @@ def round_size(size: tl.tensor, noise: tl.tensor, E: tl.constexpr) -> tl.tensor:
 @triton.jit
 def encode(v: tl.tensor, noise: tl.tensor, E: tl.constexpr, NATIVE: tl.constexpr) -> tl.tensor:
     """The uint8 codes of saturated values. `NATIVE` is the type to which the chip converts."""
-    if NATIVE is not None:
+    if NATIVE is not None and E.bits == 4:
+        pair = tl.inline_asm_elementwise(_TO_E2M1, "=r,f", [v], tl.int32, True, 1)
+        code = tl.where(v == v, pair & 15, E.nan_code).to(tl.uint8)
+    elif NATIVE is not None:
         code = v.to(NATIVE).to(tl.uint8, bitcast=True)
     else:
         code = round_size(tl.abs(v), noise, E)

@@ -1,9 +1,10 @@
 """The scaled product, for all that the vendor's BLAS does not serve.
 
-Native operands go to the FP8 matrix units as they are. Others are decoded to bfloat16, which holds
-any code times any one-byte scale exactly. fp32 scales multiply the sums, in fp32.
+Native operands go to the matrix units as they are, with any one-byte scales. Others are decoded to
+bfloat16, which holds any code times such a scale exactly. fp32 scales multiply the sums, in fp32.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,11 @@ class Side:
     native: Any
 
     @property
+    def microscaled(self) -> bool:
+        """Whether the matrix units apply its scales."""
+        return self.native is not None and self.cast.byte_scales
+
+    @property
     def scaled_each_step(self) -> bool:
         return not self.cast.byte_scales and self.cast.block[1] > 0
 
@@ -44,10 +50,17 @@ def _operand(
     codes: tl.tensor, scale: tl.tensor, r: tl.tensor, start: tl.tensor, rows: tl.tensor,
     stride: tl.tensor, DEPTH: tl.constexpr, SIDE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """`stride` is the bytes that a row's values take."""
     if SIDE.native is not None:
+        PER_BYTE: tl.constexpr = 8 // SIDE.cast.element.bits
         typed = codes.to(tl.pointer_type(SIDE.native))
-        pointers, inside = tiles.address(typed, r, start + tl.arange(0, DEPTH), rows, stride)
-        tile = tl.load(pointers, inside, 0.0)
+        c = start // PER_BYTE + tl.arange(0, DEPTH // PER_BYTE)
+        if SIDE.cast.turned:
+            pointers, inside = tiles.address(typed, c, r, stride, tl.multiple_of(rows, 16))
+            tile = tl.trans(tl.load(pointers, inside, 0.0))
+        else:
+            pointers, inside = tiles.address(typed, r, c, rows, stride)
+            tile = tl.load(pointers, inside, 0.0)
     else:
         CAST: tl.constexpr = SIDE.cast
         v = dequantize.load_values(codes, r, start, rows, stride, DEPTH, CAST)
@@ -73,6 +86,22 @@ def _row_scales(
 
 
 @triton.jit
+def _block_scales(
+    scale: tl.tensor, r: tl.tensor, start: tl.tensor, rows: tl.tensor, stride: tl.tensor,
+    DEPTH: tl.constexpr, SIDE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """`[rows, blocks]`, of the type that tells `dot_scaled` their format."""
+    CAST: tl.constexpr = SIDE.cast
+    i = (r // CAST.block[0])[:, None]
+    j = start // CAST.block[1] + tl.arange(0, DEPTH // CAST.block[1])[None, :]
+    pointers, exists = scales.address(scale, i, j, rows, stride * (8 // CAST.element.bits), CAST)
+    each = tl.load(pointers, exists, 0)
+    if CAST.scale == "nvfp4":
+        each = each.to(tl.float8e4nv, bitcast=True)
+    return each
+
+
+@triton.jit
 def place(program: tl.tensor, down: tl.tensor, n: tl.tensor, COLS: tl.constexpr) -> tl.tuple:
     """A program's row of tiles, of which there are `down`, and its columns."""
     in_group = _GROUP * tl.cdiv(n, COLS)
@@ -90,7 +119,13 @@ def add_step(
 ) -> tl.tensor:  # fmt: skip
     lhs = _operand(a, a_scale, r, start, m, a_stride, DEPTH, A)
     rhs = tl.trans(_operand(b, b_scale, c, start, n, b_stride, DEPTH, B))
-    if A.scaled_each_step or B.scaled_each_step:
+    if A.microscaled:
+        LHS: tl.constexpr = A.cast.format
+        RHS: tl.constexpr = B.cast.format
+        lhs_scale = _block_scales(a_scale, r, start, m, a_stride, DEPTH, A)
+        rhs_scale = _block_scales(b_scale, c, start, n, b_stride, DEPTH, B)
+        y = tl.dot_scaled(lhs, lhs_scale, LHS, rhs, rhs_scale, RHS, y)
+    elif A.scaled_each_step or B.scaled_each_step:
         part = tl.dot(lhs, rhs)
         if A.scaled_each_step:
             part *= _row_scales(a_scale, r, start, m, a_stride, A)[:, None]
@@ -150,7 +185,7 @@ def matmul_kernel(
 
 
 def is_native(product: Product, arch: str) -> bool:
-    """Whether this kernel can use the FP8 matrix units."""
+    """Whether this kernel can use the low-precision matrix units."""
     takes_formats = product.lhs.format == product.rhs.format or ARCHITECTURES[arch].mixes
     return takes_formats and emulation_reason(arch, product) is None
 
@@ -176,14 +211,21 @@ def arrange(product: Product, target: Target) -> tuple[Tile, dict[str, Any]]:
     return tile, {"A": a, "B": b, "IMPRECISE": imprecise, "DEPTH": depth}
 
 
+def for_few_rows(usual: Tile, constants: Mapping[str, Any], target: Target) -> Tile:
+    """The block-scaled instruction of sm100 takes 128 rows or none."""
+    tall = constants["A"] and constants["A"].microscaled and target.arch.startswith("sm10")
+    return usual if tall else target.tiles.matmul_skinny
+
+
 def lower(op: Matmul, specs: Specs, target: Target) -> Program:
     program, (tile, constants) = Program(specs), arrange(op.product, target)
     m, n, k = op.sizes(specs)
     if m <= target.tiles.matmul_skinny.rows:
-        tile = target.tiles.matmul_skinny
+        tile = for_few_rows(tile, constants, target)
     *operands, into = program.inputs()
     out = into or program.allocate(Spec((m, n), op.dtype))
-    a_stride, b_stride = (Width(codes.shape[1]) for codes in (specs[0], specs[3]) if codes)
+    sides = zip((op.product.lhs, op.product.rhs), (specs[0], specs[3]), strict=True)
+    a_stride, b_stride = (Width(codes.shape[not cast.turned]) for cast, codes in sides if codes)
     program.launch(
         matmul_kernel,
         tiles.count(m, n, tile),

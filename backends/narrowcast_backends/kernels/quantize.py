@@ -20,7 +20,8 @@ from narrowcast_backends.kernels.elements import as_bits
 from narrowcast_backends.kernels.scales import AMAX
 from narrowcast_backends.program import Buffer, Program, Width
 from narrowcast_backends.target import Target, Tile
-from narrowcast_core.cast import Cast, cdiv
+from narrowcast_core.arranged import TILE_ROWS
+from narrowcast_core.cast import Cast, cdiv, round_up
 from narrowcast_core.host import Specs
 from narrowcast_core.numerics.noise import NO_GAPS, Gaps
 from narrowcast_core.numerics.scales import multiplier_limit
@@ -207,9 +208,10 @@ def quantize_kernel(
     rows: tl.tensor, cols: tl.tensor, half: tl.tensor, stride: tl.tensor, stride_t: tl.tensor,
     partials: tl.tensor, state_offset: tl.tensor,
     FORMULA: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr, MIRRORED: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    ROWS: tl.constexpr, COLS: tl.constexpr, COVER: tl.constexpr,
 ) -> None:  # fmt: skip
-    top, left = tiles.corner(tl.program_id(0), cols, ROWS, COLS)
+    """The tiles cover a multiple of `COVER` each way, so as to zero swizzled scales' padding."""
+    top, left = tiles.corner(tl.program_id(0), tl.cdiv(cols, COVER) * COVER, ROWS, COLS)
     r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
     v = prologue.load(x, x1, x2, x3, r, c, rows, cols, half, FORMULA)
     sums.leave(partial_sums, top // ROWS, c, cols, v)
@@ -254,7 +256,8 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
     out = [spec and program.allocate(spec) for spec in results[:4]]
     out += [None, None] if one_scale else [spec and program.allocate(spec) for spec in results[4:6]]
 
-    rows, cols = source.spec.shape
+    cover = TILE_ROWS if any(cast and cast.swizzled for cast in op.written) else 1
+    rows, cols = (round_up(size, cover) for size in source.spec.shape)
     tile, state = choose_tile(op, target), state if op.delayed_max else None
     partial_sums = sums.begin(program, results[SUMS], cdiv(rows, tile.rows))
     program.launch(
@@ -277,6 +280,7 @@ def lower(op: Quantize, specs: Specs, target: Target) -> Program:
         MIRRORED=op.mirrored,
         ROWS=tile.rows,
         COLS=tile.cols,
+        COVER=cover,
     )
     total = sums.finish(program, results[SUMS], partial_sums)
     return program.returning(*out[:4], out[1] if one_scale else out[4], out[5], state, total)

@@ -97,7 +97,11 @@ def address(
     """Pointers to the scales of block rows `i` and block columns `j`, and which of them exist."""
     down = 1 if CAST.block[0] == 0 else tl.cdiv(rows, CAST.block[0])
     across = 1 if CAST.block[1] == 0 else tl.cdiv(width, CAST.block[1])
-    if CAST.scales_transposed:
+    if CAST.swizzled:
+        down, across = tl.cdiv(down, 128) * 128, tl.cdiv(across, 4) * 4
+        corner = (i // 128 * 128).to(tl.int64) * across + j // 4 * 512
+        pointers = scale + corner + (i % 32 * 16 + i % 128 // 32 * 4 + j % 4)
+    elif CAST.scales_transposed:
         pointers = scale + j.to(tl.int64) * down + i
     else:
         pointers = scale + i.to(tl.int64) * across + j

@@ -6,6 +6,7 @@ quantizes the activation and the weights again.
 """
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from narrowcast_core.ops.prologue import (
     Normalized,
     Stacked,
 )
-from narrowcast_core.plan import Plan
+from narrowcast_core.plan import Plan, Product
 from narrowcast_core.value import Value
 
 X, W, BIAS, W2, BIAS2, GAIN, SHIFT, MORE = range(8)
@@ -46,8 +47,8 @@ class Form(NamedTuple):
         activation: with one, there is a second product.
         residual: adds the input, which has the layer's dtype, to the output.
         stacked: the first weight comes in parts, each some of its rows. Its gradient comes whole.
-        input_major, keep_input, keep_weight, postponed: as for `Linear`. An MLP always keeps
-            its weights.
+        input_major, keep_input, keep_weight, postponed, turned: as for `Linear`. An MLP always
+            keeps its weights.
         held: for each of `HOLDABLE`, how it arrives if that is as codes. A held input has no norm
             and no residual, and a held weight no parts.
         split: how devices share the layer. The operands are then this device's shards.
@@ -63,6 +64,7 @@ class Form(NamedTuple):
     split: Split | None = None
     keep_weight: bool = False
     postponed: bool = False
+    turned: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,6 +122,7 @@ class Fused(Value):
             prologues=prologues,
             held=(form.held[0], form.held[1]),
             postponed=form.postponed,
+            turned=form.turned,
         )
         if activation is None:
             return (first,)
@@ -135,6 +138,10 @@ class Fused(Value):
             first_slot=TENSORS,
             held=(None, form.held[2]),
         )
+
+    def products(self) -> Iterator[Product]:
+        """Those that are quantized, under the Casts that their operands really have."""
+        return (product for each in self._products for product in each.quantized())
 
     def delayed_maxima(self) -> tuple[float, ...]:
         """The same for each product: see `Linear`."""

@@ -52,6 +52,7 @@ class Products:
         first_slot: the input's row of the state. The weight's and the gradient's follow it.
         held: for the input and the weight, how it arrives if that is as codes.
         postponed: in place of dw, backward gives the six arrays from which to compute it later.
+        turned: the products can read a matrix with one scale either way, so it gets one copy.
     """
 
     plan: Plan | None
@@ -66,6 +67,7 @@ class Products:
     first_slot: int = 0
     held: tuple[Held | None, Held | None] = None, None
     postponed: bool = False
+    turned: bool = False
 
     def _reading(self, product: Product, tensor: int, copy: int) -> Product:
         """`product`, whose right operand is that copy of that tensor, under the Cast it has."""
@@ -88,22 +90,21 @@ class Products:
     def _wgrad(self) -> Matmul | None:
         if not (self.plan and self.plan.wgrad and self.dw):
             return None
-        product = self._reading(self.plan.wgrad, INPUT, 1)
+        product = self._reading(self.plan.wgrad.swapped(), GRAD, 1).swapped()
+        product = self._reading(product, INPUT, 1)
         return Matmul(product.swapped() if self.input_major else product, self.dw)
 
     @functools.cached_property
     def _quantizers(self) -> tuple[Quantizer | Holder, Quantizer | Holder, Quantizer]:
         x, w, g = self.plan.pairs(bool(self.dx), bool(self.dw)) if self.plan else [(None, None)] * 3
         slot, (of_x, of_w, of_g) = self.first_slot, self.prologues
-        held_x, held_w = self.held
+        (held_x, held_w), make = self.held, functools.partial(Quantizer, turn=self.turned)
         return (
-            Holder(held_x, x)
-            if held_x
-            else Quantizer(x, slot + INPUT, of_x, defer=self.keep_input),
+            Holder(held_x, x) if held_x else make(x, slot + INPUT, of_x, defer=self.keep_input),
             Holder(held_w, w)
             if held_w
-            else Quantizer(w, slot + WEIGHT, of_w, self.input_major, defer=self.keep_weight),
-            Quantizer(g, slot + GRAD, of_g, sums=self.db),
+            else make(w, slot + WEIGHT, of_w, self.input_major, defer=self.keep_weight),
+            make(g, slot + GRAD, of_g, sums=self.db),
         )
 
     def _quantizer(self, tensor: int) -> Quantizer | Holder:
@@ -128,6 +129,9 @@ class Products:
     def reads_weight(self) -> bool:
         wanted = self.dx and not self.held[WEIGHT]
         return bool(wanted) and (self.keep_weight if self._dgrad else not self._dequantizes)
+
+    def quantized(self) -> list[Product]:
+        return [op.product for op in (self._fprop, self._dgrad, self._wgrad) if op]
 
     def delayed_maxima(self) -> tuple[float, ...]:
         """For each row of the state, the format maximum that it is fitted to; 0 if it is unused."""

@@ -1,7 +1,9 @@
 """Where a product's operands come from: quantized as it runs, or held as codes already."""
 
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+from narrowcast_core.arranged import Turned, arranged
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.layout import ABSENT
@@ -45,6 +47,17 @@ class Held(NamedTuple):
         return rows and (Held(cast, layout.first, features), (*rows, *q._stored[:3]))
 
 
+def _turns(first: Cast | None, second: Cast | None) -> bool:
+    if second is None or first not in (None, second):
+        return False
+    return second.block == (0, 0) and second.mirrors and not (second.packed or second.stochastic)
+
+
+def _unvouched(cast: Cast | None) -> Cast | None:
+    """Held scales may have been loaded from a file, and so need not be powers of two."""
+    return replace(cast, scale="float32") if cast and cast.scale == "pow2" else cast
+
+
 class Quantizer:
     """A `Quantize` op, with all that the hot path would otherwise ask of it worked out."""
 
@@ -56,10 +69,15 @@ class Quantizer:
         swap: bool = False,
         defer: bool = False,
         sums: str | None = None,
+        turn: bool = False,
     ) -> None:
+        """With `turn`, one copy serves as both, if it has one scale and none is deferred."""
+        one = casts[1]
+        self.casts, self._once = casts, turn and not defer and _turns(*casts)
+        if self._once and one:
+            self.casts, casts = (casts[0], arranged(Turned, one)), (one, None)
         rows, cols = casts[::-1] if swap else casts
         second = int(not swap)
-        self.casts = casts
         self.op = Quantize(rows, cols, slot, prologue, sums, second if defer and casts[1] else None)
         self.later = self.op.resume(second)
         self.swap, self.needed = swap, bool(rows or cols)
@@ -76,6 +94,8 @@ class Quantizer:
         key = self._key(host, self.op, source, key)
         out = host.run(self.op, source[0], given, key, *maxima, *source[1:])
         copies = Copies(out[3:6], out[:3]) if self.swap else Copies(out[:3], out[3:6])
+        if self._once:
+            copies = Copies(copies.rows, copies.rows)
         return copies, out[6] if self.delayed else state, out[7]
 
     def cols(self, host: Host, source: Arrays, saved: Arrays, key: Array) -> Arrays:
@@ -100,6 +120,7 @@ class Holder:
 
     def __init__(self, held: Held, wanted: Casts) -> None:
         (first, second, _), (rows, cols) = held, wanted
+        given = _unvouched(first), _unvouched(second)
         self.held = held
         self.keeps = (
             rows is None or rows.hadamard == first.hadamard,
@@ -107,9 +128,9 @@ class Holder:
         )
         self.turns = bool(cols and not cols.hadamard and first.mirrors)
         if rows:
-            rows = first if self.keeps[0] else rows.standalone()
+            rows = given[0] if self.keeps[0] else rows.standalone()
         if cols:
-            cols = second if self.keeps[1] else first if self.turns else cols.standalone()
+            cols = given[1] if self.keeps[1] else given[0] if self.turns else cols.standalone()
         self.casts = rows, cols
 
     def __call__(

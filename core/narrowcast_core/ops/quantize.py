@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from narrowcast_core.arranged import swizzle
 from narrowcast_core.cast import Cast, block_grid
 from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
 from narrowcast_core.numerics import blocks, delayed, elements, noise, scales
@@ -211,4 +212,5 @@ def _store(
 ) -> Arrays:
     scale = scale[: block_grid(cast.block, rows, 0)[0]]
     stored = elements.pack(host, code[:rows], cast.element)
+    scale = swizzle(host, scale) if cast.swizzled else scale
     return stored, scale.T if cast.scales_transposed else scale, tensor_scale

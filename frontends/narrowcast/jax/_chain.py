@@ -21,7 +21,7 @@ from narrowcast.jax import (
     _watching,
 )
 from narrowcast.jax._constraints import entries_for, overlaid
-from narrowcast.jax._host import device_of
+from narrowcast.jax._host import device_of, vouch
 from narrowcast.jax._logical import Logical, resolve
 from narrowcast.jax._mesh import Entry, current_mesh, global_mesh_resource, names_in
 from narrowcast.jax._operands import as_operand
@@ -193,6 +193,8 @@ def chain(
     dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves(operands))
     able = dispatcher.capabilities(device)
     where = setting and able.admit(setting), dispatcher, device, _watching.watch(sets, able)
+    where = setting and dispatcher.capabilities(device).admit(setting), dispatcher, device
+    vouch(dispatcher, device, where[0])
     compute = functools.partial(_compute, form, axes, where)
     if split:
         _overlap.check_operands(operands, axes.x_kept, axes.w_summed)

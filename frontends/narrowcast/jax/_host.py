@@ -13,7 +13,7 @@ from narrowcast.jax import _divide, _ffi, _partition, _rules
 from narrowcast.jax._collectives import JaxCollectives
 from narrowcast.jax._folded import Folded, as_folded
 from narrowcast.jax._split_op import SplitOp, operand_specs
-from narrowcast_backends import dispatch, reference
+from narrowcast_backends import dispatch, first_use, reference
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.capabilities import Capabilities, canonical_arch
 from narrowcast_core.host import Array, Arrays, Spec, Specs
@@ -255,3 +255,9 @@ class JaxHost(_Arithmetic):
 
 
 HOST = JaxHost()
+
+
+def vouch(dispatcher: Dispatcher, device: Device, plan: Any, grouped: bool = False) -> None:
+    """For a plan that has been admitted, or None."""
+    products = tuple(plan.products()) if plan else ()
+    first_use.vouch(dispatcher, device, JaxHost(dispatcher, device), jnp.asarray, products, grouped)

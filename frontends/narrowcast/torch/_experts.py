@@ -11,7 +11,7 @@ from torch import Tensor
 
 from narrowcast.torch import _context, _two_states, _watching
 from narrowcast.torch._accumulation import Accumulation, Sum
-from narrowcast.torch._host import HOST, describe, dtype_name, random_key
+from narrowcast.torch._host import HOST, describe, dtype_name, random_key, vouch
 from narrowcast.torch._kept import keep_weights
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
@@ -49,7 +49,7 @@ def _configure(
     plans = (dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys)
     check_float("the input", dtype_name(dtype))
     groups, activation, keep_input, keep_weight, postponed, others = links
-    return Experts(
+    layer = Experts(
         tuple(plans),
         dtype_name(dtype),
         groups,
@@ -61,6 +61,8 @@ def _configure(
         postponed=postponed,
         others=others,
     )
+    vouch(dispatcher, device, (p for each in layer.products for p in each.quantized()), True)
+    return layer
 
 
 @functools.lru_cache(maxsize=256)

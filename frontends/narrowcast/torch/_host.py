@@ -9,7 +9,7 @@ from torch import Tensor
 
 from narrowcast.torch._collectives import TorchCollectives
 from narrowcast.torch._launch import launch
-from narrowcast_backends import dispatch
+from narrowcast_backends import dispatch, first_use
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_backends.runtime import Executable, Route
 from narrowcast_core.capabilities import Capabilities, canonical_arch
@@ -212,3 +212,12 @@ class TorchHost:
 
 
 HOST = TorchHost()
+
+
+def vouch(
+    dispatcher: Dispatcher, device: torch.device, products: Any, grouped: bool = False
+) -> None:
+    def make(values: Any, dtype: str) -> Tensor:
+        return torch.tensor(values, device=device).to(getattr(torch, dtype))
+
+    first_use.vouch(dispatcher, describe(device), HOST, make, tuple(products), grouped)

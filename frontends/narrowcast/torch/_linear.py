@@ -1,6 +1,8 @@
 """The core's quantized layers, wired to autograd."""
 
 import functools
+import math
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -8,7 +10,14 @@ from torch import Tensor
 
 from narrowcast.torch import _context, _splitting, _stand_ins, _two_states, _watching
 from narrowcast.torch._accumulation import Accumulation, Sum
-from narrowcast.torch._host import HOST, describe, device_capabilities, dtype_name, random_key
+from narrowcast.torch._host import (
+    HOST,
+    describe,
+    device_capabilities,
+    dtype_name,
+    random_key,
+    vouch,
+)
 from narrowcast.torch._kept import keep_weights
 from narrowcast.torch._layer_host import (
     LAYER_HOST,
@@ -45,6 +54,8 @@ class _Config(NamedTuple):
     layer: Fused
     delayed: bool
     stochastic: bool
+    turned: Fused | None
+    """The layer with fewer copies, for sizes that are all multiples of 16, if this chip has one."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -57,10 +68,12 @@ def _configure(
     dtype: torch.dtype,
     *gradients: torch.dtype | None,
 ) -> _Config:
-    plans = [dispatcher.capabilities(describe(device)).admit(_context.SETTINGS[k]) for k in keys]
-    plan, second_plan, *_ = *plans, None, None
+    here = dispatcher.capabilities(describe(device))
+    plans = [here.admit(_context.SETTINGS[key]) for key in keys]
     check_float("the input", dtype_name(dtype))
     norm, activation, residual, keep_input, split, keep_weight, postponed = links
+    plans = plans if split else list(map(here._swizzled, plans))  # Gathers join plain scales.
+    plan, second_plan, *_ = *plans, None, None
     form = Form(
         norm and Norm.of(*norm),
         activation and activations.from_name(activation[0], dict(activation[1])),
@@ -75,7 +88,13 @@ def _configure(
     wanted = [None if given is None else dtype_name(given) for given in gradients]
     wanted[W] = next(filter(None, (wanted[W], *wanted[MORE:])), None)
     layer = Fused(plan, dtype_name(dtype), form, tuple(wanted[:MORE]), second_plan)
-    return _Config(layer, any(p.delayed for p in plans), any(p.stochastic for p in plans))
+    turned = None
+    if here._any_layout and not split and any(c.block == (0, 0) for p in plans for c in p.casts()):
+        turned = replace(layer, form=form._replace(turned=True))
+    vouch(
+        dispatcher, device, (each for made in (layer, turned) if made for each in made.products())
+    )
+    return _Config(layer, any(p.delayed for p in plans), any(p.stochastic for p in plans), turned)
 
 
 def concrete(links: Links) -> Links:
@@ -282,9 +301,11 @@ def layer(
     ]
     tape = _context.remember() if is_real(codes[0] if held[X] else x) else None
     links = links if tape else concrete(links)
-    core, delayed, stochastic = _configure(
+    core, delayed, stochastic, turned = _configure(
         dispatch.current(), settings, x.device, links, held, dtype, *gradients
     )
+    if turned and not (cache or cached) and _is_aligned(operands):
+        core = turned
     if not tape and core.form.split:
         _splitting.check_call(None, core.form.split, settings, operands, cached is not None)
     # Drawn whether or not a gradient is wanted, so that both passes of a checkpoint draw alike.
@@ -325,10 +346,17 @@ def observe(
     """Records the delayed amaxes of that layer, were it run in high precision."""
     (x, *rest), held, codes = _hold(operands, settings)
     given = dispatch.current(), settings, x.device, links, held, dtype, *[None] * len(operands)
-    core, _, stochastic = _configure(*given)
+    core, _, stochastic, _ = _configure(*given)
     key = random_key(x.device) if stochastic else None
     host, state = _two_states.as_one(LAYER_HOST, state)
     core.observe(host, (as_rows(x), *rest), state, key, codes)
+
+
+def _is_aligned(operands: Arrays) -> bool:
+    """Whether no copy of any matrix has padding."""
+    weights = (w for w in (operands[W], operands[W2], *operands[MORE:]) if w is not None)
+    sizes = math.prod(operands[X].shape[:-1]), *(size for w in weights for size in w.shape)
+    return all(size % 16 == 0 for size in sizes)
 
 
 def _leading_axes(form: Form, x: Tensor) -> tuple[int, ...]:

@@ -158,7 +158,7 @@ def lower(op: GroupedMatmul, specs: Specs, target: Target) -> Program:
     tile, arguments = _arrange(op.product, target, lhs + rhs)
     rows, count = core.length(specs[1]), core.length(specs[0])
     if rows <= target.tiles.matmul_skinny.rows * groups // 2:  # Then few groups have more.
-        tile = target.tiles.matmul_skinny
+        tile = matmul.for_few_rows(tile, arguments, target)
     out = program.allocate(Spec((rows, n), op.dtype))
     a_stride, b_stride = (Width(side.spec.shape[-1]) for side in (lhs[0], rhs[0]) if side)
     program.launch(

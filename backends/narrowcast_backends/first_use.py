@@ -1,0 +1,121 @@
+"""A small trial of each product, before a chip's microscaling paths first serve it.
+
+Those paths were written from the vendors' documents, with no such chip at hand.
+"""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
+
+import numpy as np
+
+from narrowcast_backends.dispatch import Device, Dispatcher
+from narrowcast_core.arranged import arranged
+from narrowcast_core.capabilities import ARCHITECTURES, dotted
+from narrowcast_core.cast import Cast
+from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.ops.dequantize import values
+from narrowcast_core.ops.grouped.products import GroupedMatmul, GroupedWgrad
+from narrowcast_core.ops.grouped.quantize import GroupedQuantize
+from narrowcast_core.ops.grouped.slabs import SLAB, Slabs
+from narrowcast_core.ops.matmul import Matmul
+from narrowcast_core.ops.op import Op
+from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.plan import Product
+
+Make: TypeAlias = Callable[[np.ndarray, str], Array]  # type: ignore[type-arg]
+"""An array of that dtype, on the device."""
+
+TOLERANCE = 1e-2
+"""Relative L2. Rounding to bfloat16 gives 2e-3, and one misplaced scale in a hundred 1e-1."""
+_M, _N, _K = 272, 144, 288
+"""More than a tile of scales each way, and no whole number of them."""
+
+
+class MismatchError(RuntimeError):
+    """The GPU's result is not the reference's."""
+
+
+class _Trial:
+    def __init__(self, host: Host, make: Make) -> None:
+        self._host, self._make, self._random = host, make, np.random.default_rng(0)
+
+    def matrix(self, *shape: int) -> Array:
+        """Each run of 16 values has a size of its own, so that a misplaced scale shows."""
+        sizes = 2.0 ** self._random.integers(-3, 4, (*shape[:-1], shape[-1] // 16, 1))
+        x = self._random.standard_normal((*sizes.shape[:-1], 16)) * sizes
+        return self._make(x.reshape(shape).astype(np.float32), "bfloat16")
+
+    def compare(self, what: str, got: Array, want: Array, tolerance: float) -> None:
+        got, want = (self._host.astype(x, "float32") for x in (got, want))
+        error = float(((got - want) ** 2).sum() / (want**2).sum()) ** 0.5
+        if not error <= tolerance:
+            raise MismatchError(f"{what} has a relative error of {error:.2g}, over {tolerance:g}")
+
+    def run(self, op: Op, *arrays: Array) -> None:
+        got, want = self._host.run(op, *arrays)[0], op.reference(self._host, arrays)[0]
+        self.compare(type(op).__name__, got, want, TOLERANCE)
+
+    def side(self, cast: Cast, rows: int) -> Arrays:
+        host, op = self._host, Quantize(cast.standalone(), None)
+        given = self.matrix(*((_K, rows) if cast.turned else (rows, _K))), None, None, None, None
+        op = Quantize(arranged(Cast, op.casts[0]), None) if cast.turned else op
+        got, want = host.run(op, *given)[:3], op.reference(host, given)[:3]
+        self.compare("Quantize", *(values(host, cast, *each) for each in (got, want)), 0)
+        return got
+
+    def dense(self, product: Product) -> None:
+        sides = *self.side(product.lhs, _M), *self.side(product.rhs, _N)
+        self.run(Matmul(product, "bfloat16"), *sides, self.matrix(_N), None)
+        self.run(Matmul(product, "float32"), *sides, None, None)
+
+    def grouped(self, product: Product) -> None:
+        host, x, unused = self._host, self.matrix(_M, _K), (None,) * 4
+        sizes = self._make(np.array([SLAB + 1, _M - SLAB - 1], np.int32), "int32")
+        slabs, spans, places = host.run(Slabs(), sizes, x)
+        lhs, rhs = product.lhs.standalone(), product.rhs.standalone()
+        rows = host.run(GroupedQuantize(Quantize(lhs, lhs), 2), x, *unused, slabs, spans)
+        cols = host.run(GroupedQuantize(Quantize(None, rhs), 2), x, *unused, slabs, spans)
+        w = host.run(
+            GroupedQuantize(Quantize(rhs, None), 2), self.matrix(2, _N, _K), *unused, None, None
+        )
+        self.run(GroupedMatmul(product, "bfloat16"), slabs, places, None, *rows[:3], *w[:3])
+        self.run(GroupedWgrad(product, "float32"), slabs, spans, *rows[3:6], *cols[3:6])
+
+
+_passed: set[tuple[object, ...]] = set()
+
+
+def vouch(
+    dispatcher: Dispatcher,
+    device: Device,
+    host: Host,
+    make: Make,
+    products: tuple[Product, ...],
+    grouped: bool = False,
+) -> None:
+    """Raises unless these products match the reference on this device. `host` runs ops at once."""
+    arch = dispatcher.capabilities(device).arch
+    if not (
+        dispatcher.serves(device) and arch in ARCHITECTURES and ARCHITECTURES[arch].microscaled
+    ):
+        return
+    for product in products:
+        if (key := (dispatcher, device, product, grouped)) in _passed:
+            continue
+        trial = _Trial(host, make)
+        try:
+            # Whatever this thread is tracing or recording, a new one is not.
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(
+                    functools.partial(trial.grouped if grouped else trial.dense, product)
+                ).result()
+        except MismatchError as fault:
+            versions = ", ".join(f"{name} {dotted(v)}" for name, v in dispatcher.versions.items())
+            raise MismatchError(
+                f"on {arch} ({versions}), a trial of {product} failed: {fault}. Nothing was computed "
+                "with it. Please report this with the output of `narrowcast check`; until it is "
+                "mended, use another recipe, or NARROWCAST_BACKEND=reference"
+            ) from None
+        _passed.add(key)
