@@ -23,12 +23,14 @@ import triton
 from narrowcast_backends.backend import lower
 from narrowcast_backends.compiler import compile_kernel
 from narrowcast_backends.cuda.targets import TARGETS as NVIDIA
-from narrowcast_backends.kernels import pad
+from narrowcast_backends.kernels import pad, swizzle
 from narrowcast_backends.kernels.matmul import is_native
 from narrowcast_backends.program import Kernel, Launch
 from narrowcast_backends.rocm.targets import TARGETS as AMD
 from narrowcast_backends.target import Target
-from narrowcast_core.capabilities import Capabilities
+from narrowcast_core.arranged import Turned, arranged
+from narrowcast_core.capabilities import ARCHITECTURES, Capabilities, microscaling
+from narrowcast_core.cast import Cast
 from narrowcast_core.host import Spec, Specs
 from narrowcast_core.layers import routing
 from narrowcast_core.layout import Layout
@@ -60,6 +62,7 @@ from narrowcast_core.ops.step import SETTINGS, Operands, Step
 from narrowcast_core.ops.top_k import TopK, TopKGradient
 from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
+from narrowcast_core.plan import Product
 from narrowcast_core.recipes import RECIPES
 
 TARGETS = NVIDIA | AMD
@@ -83,7 +86,7 @@ _FUSED: dict[str, tuple[int, Prologue, Specs, dict[str, Any]]] = {
 
 # What must show in the assembly. AMD's compiler silently emulates a type that the chip lacks.
 _CONVERSION = {
-    "sm": {"e4m3": r"cvt\.rn\.satfinite\.e4m3x2\.f32", "e5m2": r"cvt\.rn\.satfinite\.e5m2x2\.f32"},
+    "sm": {name: rf"cvt\.rn\.satfinite\.{name}x2\.f32" for name in ("e4m3", "e5m2", "e2m1")},
     "gfx": {
         "e4m3": "v_cvt_scalef32_pk_fp8_f32",
         "e5m2": "v_cvt_scalef32_pk_bf8_f32",
@@ -99,6 +102,19 @@ _FP8_PRODUCT = {
     "gfx942": r"v_mfma_f32_\w+_({lhs}_{rhs}|{rhs}_{lhs})",
     "gfx950": r"v_mfma_(scale_)?f32_\w+_f8f6f4",
     "gfx": r"v_wmma_f32_\w+_({lhs}_{rhs}|{rhs}_{lhs})",
+}
+_SWIZZLED = dict.fromkeys(("sm10", "sm12"), ("block fprop", "nvfp4 wgrad"))
+_PRODUCTS = "matmul_kernel", "wgrad_kernel"
+_SCALED_PRODUCT = {
+    "sm": {
+        "mxfp8": r"mma\S*kind::mxf8f6f4\.block_scale",
+        "mxfp4": r"mma\S*kind::mxf4\w*\.block_scale\.(scale_vec::2X|block32)",
+        "nvfp4": r"mma\S*kind::mxf4nvf4\.block_scale\.(scale_vec::4X|block16)",
+    },
+    "gfx": {
+        "mxfp8": r"v_mfma_scale_f32_\w+_f8f6f4",
+        "mxfp4": r"v_mfma_scale_f32_\w+_f8f6f4.*cbsz:4 blgp:4",
+    },
 }
 _BF16_PRODUCT = {"sm": r"mma\S*(\.bf16|kind::f16)", "gfx": r"v_(mfma|wmma)_f32_\w*bf16"}
 _WIDE_LOAD = {"sm": r"ld\.global\.v4\.b32", "gfx": r"_load_(dwordx4|b128)"}
@@ -157,6 +173,7 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     yield "residual", Apply(Added()), (MATRIX, MATRIX)
     qkv, table = Spec((SIZE, 48, 128), "bfloat16"), Spec((SIZE, 128), "float32")
     yield "rope", Rope(packing=Packing(1, 32, 8)), (qkv, table, table)
+    yield from _microscaling_cases(arch, everything)
     yield from _optimizer_cases(arch, everything)
     yield from _routing_cases(arch, everything)
     yield from grouped_kernels.cases(arch, everything)
@@ -164,6 +181,21 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
         yield from _cross_entropy_cases()
     if everything:
         yield "rope backward", Rope(interleaved=True, transposed=True), (qkv, table, table)
+
+
+def _microscaling_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
+    here = Capabilities(arch)
+    for name in ARCHITECTURES[arch].microscaled:
+        plan = here._swizzled(here.resolve(RECIPES[name]))
+        (pair, *_), (fprop, *_) = plan.pairs(), plan.products()
+        if everything or name == "mxfp8":
+            yield f"{name}, arranged", Quantize(*pair), (MATRIX, None, None, None, None)
+            sides = *fprop.lhs.stored(SIZE, SIZE), *fprop.rhs.stored(SIZE, SIZE)
+            yield f"{name}, arranged", Matmul(fprop, "bfloat16"), (*sides, None, None)
+    if here._any_layout:
+        turned = arranged(Turned, Cast("e4m3"))
+        op = Matmul(Product(turned, turned), "float32")
+        yield "turned", op, (*turned.stored(SIZE, SIZE) * 2, None, None)
 
 
 def _step(layout: Layout | None, master: str, moments: str) -> tuple[Op, Specs]:
@@ -222,9 +254,11 @@ def _cross_entropy_cases() -> Iterator[tuple[str, Op, Specs]]:
 def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
     arch, kernel = target.arch, kernel.removeprefix("grouped_")
     op = op.each if isinstance(op, GroupedQuantize) else op
-    if isinstance(op, Matmul | GroupedMatmul | GroupedWgrad) and kernel != "pad_kernel":
+    if isinstance(op, Matmul | GroupedMatmul | GroupedWgrad) and kernel in _PRODUCTS:
         if isinstance(op.product, str) or not is_native(op.product, arch):
             return [_for(_BF16_PRODUCT, arch)]
+        if kind := microscaling(op.product):
+            return [_for(_SCALED_PRODUCT, arch)[kind]]
         names = {"e4m3": "fp8", "e5m2": "bf8"} if arch in AMD else {}
         lhs, rhs = (names.get(c.format[:4], c.format) for c in (op.product.lhs, op.product.rhs))
         return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
@@ -248,9 +282,8 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
     patterns = [_for(_WIDE_LOAD, arch)]
     patterns += [] if cast.packed else [_for(_WIDE_STORE, arch)]
     patterns += [] if cast.byte_scales else [_for(_DIVISION, arch)]
-    return patterns + (
-        [_for(_CONVERSION, arch)[cast.format]] if cast.format in target.converts else []
-    )
+    converts = cast.format in target.converts and not cast.stochastic
+    return patterns + ([_for(_CONVERSION, arch)[cast.format]] if converts else [])
 
 
 def _nvidia_facts(compiled: Any) -> tuple[list[int], int, int]:
@@ -311,7 +344,10 @@ def _check(arch: str, everything: bool, verbose: bool) -> bool:
     good, start = True, time.perf_counter()
     for label, op, specs in _cases(arch, everything):
         program = lower(op, specs, TARGETS[arch])
-        pad.append(program, program.allocate(Spec((2, 3), "float32")), 4)  # cuBLASLt's helper.
+        pad.append(program, program.allocate(Spec((2, 3), "float32")), 4)  # cuBLASLt's helpers.
+        if isinstance(op, Matmul) and arch in NVIDIA and label in _SWIZZLED.get(arch[:4], ()):
+            run = 16 if op.product.lhs.packed else 32
+            swizzle.append(program, op.product, op.sizes(specs), run, False)
         for launch in program.steps:
             if isinstance(launch, Launch) and launch.kernel not in seen:
                 seen.add(launch.kernel)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, cast
 
-from narrowcast_core.capabilities import Capabilities
+from narrowcast_core.capabilities import ARCHITECTURES, Capabilities
 from narrowcast_core.host import Host, Spec, Specs
 from narrowcast_core.layers.experts import Experts, Wanted
 from narrowcast_core.layers.operands import Held
@@ -53,7 +53,8 @@ def cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
         first = Layout.of_weight(plan, False).first
         held = Experts((plan,), DTYPE, GROUPS, linear, held=(Held(first, None, SIZE), None))
         layers[f"{name}, held"] = held, [first.stored(SIZE, SIZE) * GROUPS + (None,) * 3 * GROUPS]
-    for name in layers if everything else _USUAL:
+    usual = _USUAL | {f"{name}, held": (2,) for name in ARCHITECTURES[arch].microscaled[-1:]}
+    for name in layers if everything else usual:
         for i, (op, specs) in enumerate(_ops(*layers[name])):
-            if everything or i in _USUAL[name]:
+            if everything or i in usual[name]:
                 yield f"grouped {name} {i}", op, specs

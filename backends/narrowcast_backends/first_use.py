@@ -114,8 +114,8 @@ def vouch(
         except MismatchError as fault:
             versions = ", ".join(f"{name} {dotted(v)}" for name, v in dispatcher.versions.items())
             raise MismatchError(
-                f"on {arch} ({versions}), a trial of {product} failed: {fault}. Nothing was computed "
-                "with it. Please report this with the output of `narrowcast check`; until it is "
-                "mended, use another recipe, or NARROWCAST_BACKEND=reference"
+                f"on {arch} ({versions}), a trial of {product} failed: {fault}. Nothing was "
+                "computed with it. Please report this with the output of `narrowcast check`; "
+                "until it is mended, use another recipe, or NARROWCAST_BACKEND=reference"
             ) from None
         _passed.add(key)

@@ -56,6 +56,18 @@ if dispatcher.name == "cuda":
     product("bias", current.fprop, 100, 48, "bfloat16", bias=Spec((48,), "bfloat16"))
     product("sum", current.wgrad, 100, 48, "float32", into=Spec((100, 48), "float32"))
     product("block", block.fprop, 256, 384, "float16")
+    from narrowcast_backends.cuda import cublaslt
+    from narrowcast_backends.cuda.gemm import Problem, Scale
+
+    for label, name, mode, options in (
+        ("nvfp4", "e2m1", Scale.VEC16_UE4M3, {"factors": True}),
+        ("mxfp8", "e4m3", Scale.VEC32_UE8M0, {}),
+        ("turned", "e4m3", Scale.TENSOR, {"turned": (True, True)}),
+        ("decoded", "bfloat16", Scale.NONE, {}),
+    ):
+        say("begin", label=label)
+        problem = Problem(96, 48, 512, name, name, mode, mode, "bfloat16", *[False] * 3, **options)
+        cublaslt.plan(problem, 1, 0)(STREAM, *range(4096, 4096 * 9, 4096))
 for rows in 256, 77:
     product(f"refused, {rows} rows", block.fprop, rows - rows % 8, 1008, "bfloat16")
 say("begin", label="end")

@@ -77,7 +77,7 @@ int cublasLtMatmul(void *handle, u64 *desc, float *alpha, u64 a, u64 *al, u64 b,
     u64 *layouts[] = {al, bl, cl, dl}, addresses[] = {a, b, c, d};
     printf("}");
     for (int i = 0; i < 4; i++) printf(", \"%c\": [%llu, %llu, %llu, %llu, %llu]", 'A' + i, addresses[i], layouts[i][0], layouts[i][1], layouts[i][2], layouts[i][3]);
-    printf(", \"alpha\": %g, \"beta\": %g, \"workspace\": [%llu, %zu], \"stream\": %llu}\n", *alpha, *beta, workspace, size, stream);
+    printf(", \"alpha\": %g, \"beta\": %g, \"workspace\": [%llu, %zu], \"stream\": %llu}\n", desc[2] ? (u64)alpha : *alpha, desc[2] ? (u64)beta : *beta, workspace, size, stream);
     return fflush(stdout);
 }
 #else

@@ -123,3 +123,19 @@ def test_cublaslt_descriptors(calls):
     assert (total["attributes"], total["beta"], total["B"][1]) == (common, 1, e5m2)
     assert total["C"] == total["D"] == [address(7), fp32, 48, 100, 48]
     assert (block["attributes"], block["D"][1]) == (common | {"31": 5, "32": 4}, fp16)
+
+
+def test_cublaslt_descriptors_for_microscaling_and_other_layouts(calls):
+    if calls["vendor"] != "cuda":
+        pytest.skip("only CUDA binds its BLAS")
+    (fp4,), (mx,), (turned,), (plain,) = map(calls.get, ("nvfp4", "mxfp8", "turned", "decoded"))
+    scales = {"0": 0, "17": address(3), "18": address(1)}
+    # Both sides in FP4 with UE4M3 scales, sized in values; alpha and beta are on the device.
+    assert fp4["attributes"] == scales | {"2": 1, "3": 1, "31": 1, "32": 1}
+    assert (fp4["A"], fp4["B"]) == ([address(2), 33, 512, 48, 512], [address(0), 33, 512, 96, 512])
+    assert (fp4["alpha"], fp4["beta"]) == (address(7), address(7) + 16)
+    assert (mx["attributes"], mx["alpha"]) == (scales | {"3": 1, "31": 2, "32": 2}, 1)
+    # A is [n, k] as it lies, and B, [m, k], is to be transposed.
+    assert turned["attributes"] == scales | {"4": 1}
+    assert (turned["A"][2:], turned["B"][2:]) == ([48, 512, 48], [96, 512, 96])
+    assert (plain["attributes"], plain["A"][1], plain["B"][1]) == ({"0": 0, "3": 1}, 14, 14)

@@ -110,26 +110,19 @@ def test_bad_options_are_named(make, message):
 @pytest.mark.parametrize(
     ("arch", "native"),
     [
-        *(
-            (arch, FP8)
-            for arch in (
-                "sm89",
-                "SM_90a",
-                "sm100",
-                "sm103",
-                "sm120",
-                "gfx942:xnack-",
-                "gfx950",
-                "gfx1200",
-                "gfx1201",
-            )
-        ),
+        *((arch, FP8) for arch in ("sm89", "SM_90a", "gfx942:xnack-", "gfx1200", "gfx1201")),
+        *((arch, set(RECIPES)) for arch in ("sm100", "sm103", "sm120", "sm121")),
+        ("gfx950", FP8 | {"mxfp8", "mxfp4"}),
         *((arch, set()) for arch in ("cpu", "sm80", "gfx90a", "sm999", "", "tpu v9")),
     ],
 )
 def test_what_is_native(arch, native):
     answers = {name: nc.capabilities(arch).supports(recipe) for name, recipe in RECIPES.items()}
     assert {name for name, answer in answers.items() if answer} == native
+    assert (
+        nc.capabilities(arch).default_recipe()
+        == RECIPES["mxfp8" if "mxfp8" in native else "current"]
+    )
     assert all(answer.native != bool(answer.reason) for answer in answers.values())
 
 

@@ -112,10 +112,10 @@ class Cuda(Backend):
         out, lhs, rhs = Spec((p.m, p.n), p.out), op.product.lhs, op.product.rhs
         terms = Spec((p.n,), p.out) if p.bias else None, out if p.accumulate else None
         program = Program((*lhs.stored(p.m, p.k), *rhs.stored(p.n, p.k), *terms))
-        a, _, _, b, _, _, bias, into = program.inputs()
+        *operands, bias, into = program.inputs()
         sizes, run = (p.m, p.n, p.k), p.lhs_scale.run
-        a_scale, b_scale, factors = swizzle.append(program, op.product, sizes, run, p.accumulate)
-        assert a and b and a_scale and b_scale
+        *scales, factors = swizzle.append(program, op.product, sizes, run, p.accumulate)
+        a, b, a_scale, b_scale = filter(None, (*operands[::3], *scales))
         if p.lhs_scale is Scale.NONE:
             target = self.runtime.target(device)
             # They stay rotated, and the tensor scales go into alpha.

@@ -43,7 +43,7 @@ class Scale(enum.IntEnum):
 class Problem:
     """`out[m, n] = lhs[m, k] @ rhs[n, k].T`, all row-major. `accumulate` adds into `out`.
 
-    With `factors`, alpha and beta are on the device. A side that is `turned` is `[k, m]` or `[k, n]`.
+    With `factors`, alpha and beta are on the device. A `turned` side is `[k, m]` or `[k, n]`.
     """
 
     m: int
