@@ -6,7 +6,7 @@ Those paths were written from the vendors' documents, with no such chip at hand.
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,9 +24,6 @@ from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.plan import Product
 
-Make: TypeAlias = Callable[[np.ndarray, str], Array]  # type: ignore[type-arg]
-"""An array of that dtype, on the device."""
-
 TOLERANCE = 1e-2
 """Relative L2. Rounding to bfloat16 gives 2e-3, and one misplaced scale in a hundred 1e-1."""
 _M, _N, _K = 272, 144, 288
@@ -37,9 +34,20 @@ class MismatchError(RuntimeError):
     """The GPU's result is not the reference's."""
 
 
+class Bench(NamedTuple):
+    """A Host that runs ops at once; how to put values on its device, as a dtype; any `jit`."""
+
+    host: Host
+    make: Callable[[Any, str], Array]
+    compiled: Callable[[Any], Any] = lambda function: function
+
+
 class _Trial:
-    def __init__(self, host: Host, make: Make) -> None:
-        self._host, self._make, self._random = host, make, np.random.default_rng(0)
+    def __init__(self, bench: Bench) -> None:
+        (self._host, self._make, self._compiled), self._random = bench, np.random.default_rng(0)
+
+    def expected(self, op: Op, arrays: Arrays) -> Arrays:
+        return self._compiled(functools.partial(op.reference, self._host))(arrays)  # type: ignore[no-any-return]
 
     def matrix(self, *shape: int) -> Array:
         """Each run of 16 values has a size of its own, so that a misplaced scale shows."""
@@ -54,15 +62,16 @@ class _Trial:
             raise MismatchError(f"{what} has a relative error of {error:.2g}, over {tolerance:g}")
 
     def run(self, op: Op, *arrays: Array) -> None:
-        got, want = self._host.run(op, *arrays)[0], op.reference(self._host, arrays)[0]
+        got, want = self._host.run(op, *arrays)[0], self.expected(op, arrays)[0]
         self.compare(type(op).__name__, got, want, TOLERANCE)
 
     def side(self, cast: Cast, rows: int) -> Arrays:
         host, op = self._host, Quantize(cast.standalone(), None)
         given = self.matrix(*((_K, rows) if cast.turned else (rows, _K))), None, None, None, None
         op = Quantize(arranged(Cast, op.casts[0]), None) if cast.turned else op
-        got, want = host.run(op, *given)[:3], op.reference(host, given)[:3]
-        self.compare("Quantize", *(values(host, cast, *each) for each in (got, want)), 0)
+        got, want = host.run(op, *given)[:3], self.expected(op, given)[:3]
+        decode = self._compiled(functools.partial(values, host, cast))
+        self.compare("Quantize", decode(*got), decode(*want), 0)
         return got
 
     def dense(self, product: Product) -> None:
@@ -90,12 +99,11 @@ _passed: set[tuple[object, ...]] = set()
 def vouch(
     dispatcher: Dispatcher,
     device: Device,
-    host: Host,
-    make: Make,
+    bench: Bench,
     products: tuple[Product, ...],
     grouped: bool = False,
 ) -> None:
-    """Raises unless these products match the reference on this device. `host` runs ops at once."""
+    """Raises unless these products match the reference on this device."""
     arch = dispatcher.capabilities(device).arch
     if not (
         dispatcher.serves(device) and arch in ARCHITECTURES and ARCHITECTURES[arch].microscaled
@@ -104,7 +112,7 @@ def vouch(
     for product in products:
         if (key := (dispatcher, device, product, grouped)) in _passed:
             continue
-        trial = _Trial(host, make)
+        trial = _Trial(bench)
         try:
             # Whatever this thread is tracing or recording, a new one is not.
             with ThreadPoolExecutor(1) as pool:

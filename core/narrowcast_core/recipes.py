@@ -96,6 +96,32 @@ class Named(Recipe):
     def plan(self) -> Plan:
         return self._built
 
+    # Transformer Engine's tests of a recipe's kind.
+
+    def delayed(self) -> bool:
+        return isinstance(self, DelayedScaling)
+
+    def float8_current_scaling(self) -> bool:
+        return isinstance(self, Float8CurrentScaling)
+
+    def float8_per_tensor_scaling(self) -> bool:
+        return self.delayed() or self.float8_current_scaling()
+
+    def float8_block_scaling(self) -> bool:
+        return isinstance(self, Float8BlockScaling)
+
+    def mxfp8(self) -> bool:
+        return isinstance(self, MXFP8BlockScaling)
+
+    def mxfp4(self) -> bool:
+        return isinstance(self, MXFP4BlockScaling)
+
+    def nvfp4(self) -> bool:
+        return isinstance(self, NVFP4BlockScaling)
+
+    def custom(self) -> bool:
+        return hasattr(self, "qfactory")
+
 
 @dataclass(frozen=True)
 class _UserMultiplier:

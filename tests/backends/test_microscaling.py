@@ -1,7 +1,9 @@
 """The native and the emulated products of MXFP8, MXFP4 and NVFP4, on chips that are not here."""
 
+import ast
 import functools
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,10 +69,17 @@ def test_jax_and_grouped_layers_are_native_too():
     assert max(map(error, *results)) < 1e-6
 
 
+def to_blocked(scales):
+    """PyTorch's own. Importing its module would change global flags."""
+    source = Path(torch.__file__).parent / "testing" / "_internal" / "common_quantized.py"
+    found = ast.parse(source.read_text())
+    found.body = [x for x in found.body if getattr(x, "name", "") in ("ceil_div", "to_blocked")]
+    exec(compile(found, source, "exec"), names := {"torch": torch})
+    return names["to_blocked"](scales)
+
+
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4"])
 def test_the_quantizer_writes_pytorchs_swizzle(name):
-    from torch.testing._internal.common_quantized import to_blocked
-
     from narrowcast.torch._host import HOST
 
     cast, x = STEADY[name].plan().fprop.lhs, torch.tensor(normal(130, 200))

@@ -155,3 +155,11 @@ def test_this_machines_libraries_are_checked():
         "cuda 12.8 or newer; found 12.4"
         in Capabilities("sm100", found).supports(RECIPES["block"]).reason
     )
+
+
+def test_a_recipe_tells_its_kind():
+    kinds = "delayed", "float8_current_scaling", "float8_block_scaling", "mxfp8", "mxfp4", "nvfp4"
+    found = {name: [k for k in kinds if getattr(recipe, k)()] for name, recipe in RECIPES.items()}
+    assert list(found.values()) == [[kinds[0]], [kinds[1]], [], *([k] for k in kinds[2:])]
+    assert [recipe.float8_per_tensor_scaling() for recipe in RECIPES.values()].count(True) == 2
+    assert r.CustomRecipe(qfactory=lambda role: E4).custom()

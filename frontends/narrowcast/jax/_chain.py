@@ -193,7 +193,6 @@ def chain(
     dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves(operands))
     able = dispatcher.capabilities(device)
     where = setting and able.admit(setting), dispatcher, device, _watching.watch(sets, able)
-    where = setting and dispatcher.capabilities(device).admit(setting), dispatcher, device
     vouch(dispatcher, device, where[0])
     compute = functools.partial(_compute, form, axes, where)
     if split:

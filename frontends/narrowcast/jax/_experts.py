@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from narrowcast.jax import _arrange, _manual, _partition, _state
 from narrowcast.jax._chain import seed_for
-from narrowcast.jax._host import JaxHost, device_of
+from narrowcast.jax._host import JaxHost, device_of, vouch
 from narrowcast.jax._linear import check_trained, key_from, once
 from narrowcast.jax._operands import check_set
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
@@ -59,7 +59,9 @@ class Site(NamedTuple):
             check_set(quantizer_set, groups)
         dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves((x, kernels)))
         able = dispatcher.capabilities(device)
-        plans = (able.admit(each._setting) if each._setting else HIGH_PRECISION for each in sets)
+        plans = [able.admit(each._setting) if each._setting else HIGH_PRECISION for each in sets]
+        for plan in plans:
+            vouch(dispatcher, device, plan, grouped=True)
         return Site(tuple(plans), dtype.name, activation, dispatcher, device, watch(sets, able))
 
     @property

@@ -260,4 +260,5 @@ HOST = JaxHost()
 def vouch(dispatcher: Dispatcher, device: Device, plan: Any, grouped: bool = False) -> None:
     """For a plan that has been admitted, or None."""
     products = tuple(plan.products()) if plan else ()
-    first_use.vouch(dispatcher, device, JaxHost(dispatcher, device), jnp.asarray, products, grouped)
+    bench = first_use.Bench(JaxHost(dispatcher, device), jnp.asarray, jax.jit)
+    first_use.vouch(dispatcher, device, bench, products, grouped)

@@ -220,4 +220,6 @@ def vouch(
     def make(values: Any, dtype: str) -> Tensor:
         return torch.tensor(values, device=device).to(getattr(torch, dtype))
 
-    first_use.vouch(dispatcher, describe(device), HOST, make, tuple(products), grouped)
+    first_use.vouch(
+        dispatcher, describe(device), first_use.Bench(HOST, make), tuple(products), grouped
+    )
