@@ -69,7 +69,7 @@ def test_it_changes_no_bit_of_fused_and_grouped_layers(name):
         inspector = te.Inspector(model)
         for weight in model.parameters():
             torch.nn.init.normal_(weight, std=0.3)
-        for _ in range(2):
+        for _ in range(4):  # Delayed scales take a few steps to settle.
             with inspector if watched else contextlib.nullcontext():
                 found += step(model, Rules(RECIPES[name]), randn(8, 32))
         results.append([*found, *model.state_dict().values()])
