@@ -17,6 +17,7 @@ from narrowcast.jax import (
     _overlap,
     _partition,
     _placement,
+    _recipes_in_step,
     _state,
     _watching,
 )
@@ -190,6 +191,7 @@ def chain(
 ) -> Array:
     """The layer that `form` describes. Its quantizer sets share one recipe."""
     setting, split = sets[0]._setting, form.split
+    _recipes_in_step.check(setting, operands)
     dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves(operands))
     able = dispatcher.capabilities(device)
     where = setting and able.admit(setting), dispatcher, device, _watching.watch(sets, able)

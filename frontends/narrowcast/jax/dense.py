@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from narrowcast.jax import _experts, _partition
+from narrowcast.jax import _experts, _partition, _recipes_in_step
 from narrowcast.jax._chain import Contraction, chain
 from narrowcast.jax._constraints import constrained
 from narrowcast.jax._logical import Logical
@@ -76,6 +76,7 @@ def dense(
     if split or quantizer_set._setting or is_quantized(x) or is_quantized(kernel):
         operands = x, kernel, bias, None, None, None, None
         return chain(Form(split=split), operands, axes, (quantizer_set,), sr_rng)
+    _recipes_in_step.check(None, (x, kernel))
 
     def product(x: Array, w: Array, bias: Array) -> Array:
         x = constrained("the input", x, input_axes)

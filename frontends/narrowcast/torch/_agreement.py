@@ -16,6 +16,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from narrowcast_core import agreement
+
 _rounds: MutableMapping[Any, collections.Counter[str]] = weakref.WeakKeyDictionary()
 _spent: MutableMapping[Any, dict[str, tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
@@ -82,18 +84,16 @@ def exchange(
 
 def name_ranks(group: dist.ProcessGroup, ranks: list[int]) -> str:
     """By the global ranks that users see in their logs."""
-    names = [str(dist.get_global_rank(group, rank)) for rank in ranks[:8]]
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(names)}{', ...' * (len(ranks) > 8)}"
+    return agreement.name_ranks([dist.get_global_rank(group, rank) for rank in ranks])
 
 
 def compare(group: dist.ProcessGroup, what: str, notes: Sequence[Mapping[str, Any]]) -> None:
     for fact in dict.fromkeys(fact for note in notes for fact in note):
-        holders = collections.defaultdict(list)
-        for rank, note in enumerate(notes):
-            holders[str(note.get(fact))].append(rank)
-        if len(holders) > 1:
-            found = (f"{value} on {name_ranks(group, ranks)}" for value, ranks in holders.items())
-            raise ValueError(f"{what} needs the same {fact} on every rank; got {'; '.join(found)}")
+        values = [str(note.get(fact)) for note in notes]
+        if len(set(values)) > 1:
+            ranks = (dist.get_global_rank(group, rank) for rank in range(len(notes)))
+            found = agreement.differences(zip(ranks, values, strict=True))
+            raise ValueError(f"{what} needs the same {fact} on every rank; got {found}")
 
 
 def agree(group: dist.ProcessGroup, what: str, facts: Mapping[str, Any]) -> None:

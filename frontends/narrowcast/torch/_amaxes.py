@@ -24,6 +24,7 @@ from torch import Tensor
 from narrowcast.torch import _agreement, _recipes_in_step
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import HOST, default_device, device_capabilities
+from narrowcast_core.agreement import describe
 from narrowcast_core.layers.linear import Linear
 from narrowcast_core.numerics.delayed import AMAX, TENSORS
 from narrowcast_core.plan import Setting
@@ -138,7 +139,7 @@ class Reduction:
 
     def _exchange(self, layers: list[Any]) -> list[dict[str, str]]:
         heads = [layer._scaling[:, :AMAX].tolist() for layer in layers]
-        recipe = _recipes_in_step.describe(self._setting)
+        recipe = describe(self._setting)
         note = {"recipe": recipe, "layers": _summary(layers), "scales": _digest(heads)}
         group = self._group
         notes = _agreement.exchange(

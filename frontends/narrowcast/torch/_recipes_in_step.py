@@ -5,32 +5,20 @@ Instead each posts its recipe when that changes, with how many training passes c
 """
 
 import json
-import time
 import weakref
 from collections.abc import MutableMapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
 
 from narrowcast.torch._agreement import compare, is_pretend
-from narrowcast_core.numerics.delayed import History
+from narrowcast_core.agreement import describe, wait_briefly
 from narrowcast_core.plan import Setting
-
-PATIENCE = 3.0
-"""The seconds that a recipe's first pass waits for the others' posts. A later rank finds ours."""
 
 
 def reduces(setting: Setting) -> bool:
     return setting.plan.history.reduce and setting.plan.delayed
-
-
-def describe(setting: Setting) -> str:
-    """The same in every process, which the address of a user's function is not."""
-    plan, rule = setting.plan, setting.plan.history
-    amax = rule.amax if isinstance(rule.amax, str) else "max"
-    stable = replace(plan, history=History(rule.length, rule.margin, amax, None, rule.reduce))
-    return f"{setting.label} ({stable.name[-6:]})"
 
 
 @dataclass
@@ -60,9 +48,7 @@ def begin(group: dist.ProcessGroup, setting: Setting, named: bool) -> None:
     group.get_group_store().set(_key(group.rank()), json.dumps(own.post))
     if recipe not in own.used:
         own.used.add(recipe)
-        start = time.monotonic()
-        while not check(group) and (waited := time.monotonic() - start) < PATIENCE:
-            time.sleep(max(waited / 8, 1e-4))
+        wait_briefly(lambda: check(group))
 
 
 def check(group: dist.ProcessGroup) -> bool:

@@ -12,7 +12,7 @@ from narrowcast.torch._agreement import agree
 from narrowcast.torch._collectives import process_group
 from narrowcast.torch._host import HOST
 from narrowcast.torch._layer_host import own, refuse_second_derivative
-from narrowcast.torch._recipes_in_step import describe
+from narrowcast_core.agreement import describe
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.fused import W2, W

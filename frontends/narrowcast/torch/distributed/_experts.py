@@ -16,11 +16,11 @@ from narrowcast.torch._collectives import process_group
 from narrowcast.torch._functional import keys_of
 from narrowcast.torch._host import HOST, device_capabilities, dtype_name
 from narrowcast.torch._layer_host import own, refuse_second_derivative
-from narrowcast.torch._recipes_in_step import describe
 from narrowcast.torch._routing import room
 from narrowcast.torch._upload import is_capturing
 from narrowcast.torch.module._parallel import Membership
 from narrowcast.torch.module.grouped_mlp import GroupedMLP
+from narrowcast_core.agreement import describe
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.collectives import Group
