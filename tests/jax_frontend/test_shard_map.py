@@ -172,34 +172,6 @@ def test_each_shard_drops_its_own_values_but_an_example_skips_a_branch_whole(che
     assert len(np.unique(dropped.reshape(2, 16, 2, 16).swapaxes(1, 2).reshape(4, -1), axis=0)) == 4
 
 
-def test_the_shards_of_an_mlp_drop_their_own_features():
-    mlp = te.flax.LayerNormMLP(32, False, activations=("linear",), intermediate_dropout_rate=0.5)
-    variables = {"params": {"wi_kernel": np.eye(32)[:, None], "wo_kernel": np.eye(32)}}
-
-    @jax.shard_map(in_specs=P(), out_specs=P("model"), check_vma=False)
-    def run(x):
-        return mlp.apply(variables, x, rngs={"dropout": KEY})[0]
-
-    resource = MeshResource(tp_resource="model")
-    with jax.set_mesh(make_mesh(model=4)), sharding.global_shard_guard(resource):
-        assert len(np.unique(jax.jit(run)(X[:1]), axis=0)) == 4
-
-
-@pytest.mark.parametrize(
-    ("module", "message"),
-    [(Layer(), "holds all its heads"), (te.flax.MultiHeadAttention(4, 2), "needs overlap")],
-    ids=["block", "attention"],
-)
-def test_a_sequence_that_nothing_would_gather_is_an_error(module, message):
-    init = functools.partial(module.clone(enable_sequence_parallel=True).init, KEY)
-    with (
-        jax.set_mesh(make_mesh(model=4)),
-        sharding.global_shard_guard(MeshResource(tpsp_resource="model")),
-        pytest.raises(ValueError, match=message),
-    ):
-        jax.shard_map(init, in_specs=P(None, "model"), out_specs=P())(G[None])
-
-
 def split_kernel(kernel, spec):
     """The product of a stored kernel, whose features `shard_map` splits."""
     with jax.set_mesh(make_mesh(model=4)):

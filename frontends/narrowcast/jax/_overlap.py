@@ -51,9 +51,14 @@ class CollectiveOpSet:
         return CollectiveOpSet(forward_collective_op, chunks)
 
 
+class _IfManual(CollectiveOpSet):
+    """A collective that is left to the partitioner, unless `shard_map` has taken its axis."""
+
+
 noop_collective_op_set = CollectiveOpSet(CollectiveOp.NONE)
 GATHER = CollectiveOpSet(CollectiveOp.ALL_GATHER)
 SCATTER = CollectiveOpSet(CollectiveOp.REDUCE_SCATTER)
+NOT_OVERLAPPED = _IfManual(GATHER.forward, 1), _IfManual(SCATTER.forward, 1)
 
 
 def _maps_itself(x: Array, kernel: Any, transposed: bool) -> bool:
@@ -71,6 +76,8 @@ def split_for(given: object, x: Array, kernel: Any, transposed: bool) -> Split |
     if given.forward is CollectiveOp.NONE or (mesh := current_mesh()).empty:
         return None
     name = global_mesh_resource().tpsp_resource
+    if isinstance(given, _IfManual) and name not in mesh.manual_axes:
+        return None
     if name is None:
         raise ValueError(
             f"{given.forward} runs along the mesh axis of sequence parallelism; name it, as in "

@@ -1,7 +1,7 @@
 """Attention on queries, keys and values."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
 from narrowcast.jax import _context_parallel
-from narrowcast.jax._layers import axes
+from narrowcast.jax._layers import axes, shards
 from narrowcast.jax._layers.base import Layer, Parameter, Parts
 from narrowcast.jax.attention import CPStrategy, dot_product_attention
 from narrowcast_core.attention.call import check_dropout, check_mask_type, check_window
@@ -54,6 +54,8 @@ class DotProductAttention(Layer):
     score_mod_bprop: Any = None
     score_mod_tensors: Any = None
     score_mod_bprop_tensors: Any = None
+    _sharded: bool = field(default=False, repr=False)
+    """Whether, inside `shard_map`, it is given only a device's share of these heads."""
 
     def __post_init__(self) -> None:
         check_defaults(
@@ -75,10 +77,12 @@ class DotProductAttention(Layer):
         if self.softmax_type != "learnable":
             return {}
         shape, names = (1, self.num_attention_heads, 1, 1), (None, axes.HEAD, None, None)
-        return {"softmax_offset": Parameter(shape, initializers.zeros, names)}
+        whole = Parameter(shape, initializers.zeros, names)
+        return {"softmax_offset": shards.cut(whole, 1, shards.tensor_group(self._sharded))}
 
     def _check_heads(self, query: Array, key: Array) -> None:
         heads = check_heads(self.num_attention_heads, self.num_gqa_groups, self.head_dim)
+        heads = shards.of_heads(heads, self._sharded)
         for name, x, count in ("query", query, heads.queries), ("key", key, heads.groups):
             if x.shape[-2:] != (count, heads.size):
                 raise ValueError(

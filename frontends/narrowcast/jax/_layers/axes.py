@@ -4,9 +4,16 @@ from typing import Any
 
 from narrowcast.jax import _logical
 from narrowcast.jax._constraints import entries_for
+from narrowcast.jax._layers.shards import tensor_group
 from narrowcast.jax._logical import BATCH_AXES, HIDDEN_AXES, SEQLEN_CP_AXES, SEQLEN_TP_AXES
-from narrowcast.jax._mesh import bound_size, current_mesh, devices_along, global_mesh_resource
-from narrowcast.jax._overlap import GATHER, SCATTER, CollectiveOpSet, noop_collective_op_set
+from narrowcast.jax._mesh import current_mesh, devices_along
+from narrowcast.jax._overlap import (
+    GATHER,
+    NOT_OVERLAPPED,
+    SCATTER,
+    CollectiveOpSet,
+    noop_collective_op_set,
+)
 from narrowcast_core.layers.transformer import Heads
 
 FSDP = _logical.W_FSDP_AXES
@@ -42,7 +49,8 @@ def last_input(transposed: bool = False) -> tuple[Any, ...]:
 
 def check_heads(heads: Heads) -> None:
     """No device may hold a part of a head."""
-    for entry in entries_for("the heads", [0], [TENSOR]):
+    group = tensor_group()
+    for entry in [(group.name,)] if group else entries_for("the heads", [0], [TENSOR]):
         if heads.groups % (devices := devices_along(current_mesh(), entry)):
             raise ValueError(
                 f"the {devices} devices along {entry} cannot split {heads.queries} heads in "
@@ -51,16 +59,10 @@ def check_heads(heads: Heads) -> None:
             )
 
 
-def splits_sequence_by_hand(layer: Any) -> bool:
-    """Whether the caller's `shard_map` has split the tokens that this layer has to gather."""
-    name = global_mesh_resource().tpsp_resource
-    return layer.enable_sequence_parallel and bound_size(name) > 1
-
-
-def collective_op_sets(layer: Any) -> tuple[CollectiveOpSet, CollectiveOpSet]:
+def collective_op_sets(layer: Any) -> tuple[CollectiveOpSet, ...]:
     """For the first products of one of its branches, and for the last."""
     if not layer.overlap_collectives:
-        return noop_collective_op_set, noop_collective_op_set
+        return NOT_OVERLAPPED if layer.enable_sequence_parallel else (noop_collective_op_set,) * 2
     if not layer.enable_sequence_parallel:
         raise ValueError("overlap_collectives=True needs enable_sequence_parallel=True")
     return GATHER, SCATTER

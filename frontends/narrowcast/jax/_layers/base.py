@@ -32,6 +32,8 @@ class Parameter(NamedTuple):
     shape: tuple[int, ...]
     initializer: Initializer
     axes: Axes
+    advice: str = ""
+    """For one who gives it in another shape."""
 
 
 class Child(NamedTuple):

@@ -1,12 +1,13 @@
 """The linear layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
 from jax.nn import initializers
 
+from narrowcast.jax._layers import shards
 from narrowcast.jax._layers.base import (
     Axes,
     Initializer,
@@ -22,6 +23,7 @@ from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set
 from narrowcast.jax.dense import dense
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import Array
+from narrowcast_core.layers.parallel import COLUMN, ROW
 
 DEFAULT_KERNEL_INIT = initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
 
@@ -46,9 +48,12 @@ def check_linear(layer: Any) -> None:
 def linear_parts(layer: Any, summed: tuple[int, ...]) -> Parts:
     features = as_tuple(layer.features)
     initializer = kernel_initializer(layer.kernel_init, DEFAULT_KERNEL_INIT)
-    parts: Parts = {"kernel": kernel(summed, features, initializer, layer.kernel_axes)}
+    whole = kernel(summed, features, initializer, layer.kernel_axes)
+    group, column = shards.tensor_group(bool(layer._split)), layer._split == COLUMN
+    parts: Parts = {"kernel": shards.cut(whole, -1 if column else 0, group)}
     if layer.use_bias:
-        parts["bias"] = Parameter(features, layer.bias_init, layer.bias_axes)
+        bias = Parameter(features, layer.bias_init, layer.bias_axes)
+        parts["bias"] = shards.cut(bias, -1, group if column else None)
     return parts
 
 
@@ -83,6 +88,8 @@ class DenseGeneral(Layer):
     transpose_batch_sequence: bool = False
     output_axes: Axes = ()
     collective_op_set: CollectiveOpSet = noop_collective_op_set
+    _split: str | None = field(default=None, repr=False)
+    """As a part of attention, how `shard_map` splits it: by column or by row."""
 
     _products = ("",)
 
@@ -100,11 +107,14 @@ class DenseGeneral(Layer):
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
             raise ValueError(f"axis={self.axis} is out of range for an input of shape {x.shape}")
         axes = tuple(axis % x.ndim for axis in axes)
-        own = self._bind(self._parts(*(x.shape[axis] for axis in axes)))
-        return dense(
+        rows = shards.tensor_group(self._split == ROW)
+        own = self._bind(self._parts(*(x.shape[axis] * shards.count(rows) for axis in axes)))
+        scatters = shards.sequence_group(self.collective_op_set != noop_collective_op_set)
+        terms = None if scatters else rows
+        y = dense(
             x,
             own["kernel"],
-            own.get("bias"),
+            shards.once(own.get("bias"), terms),
             (axes, tuple(range(len(axes)))),
             input_axes=self.input_axes,
             kernel_axes=self.kernel_axes,
@@ -114,3 +124,4 @@ class DenseGeneral(Layer):
             quantizer_set=self._quantizers(),
             sr_rng=self._sr_rng(),
         )
+        return shards.summed(y, terms)

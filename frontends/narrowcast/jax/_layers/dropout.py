@@ -18,6 +18,7 @@ def dropout(
     shared: Sequence[int],
     transposed: bool,
     context_axis: str = "",
+    sequence_axis: str | None = None,
     inner: bool = False,
 ) -> Array:
     """One mask serves all of each axis in `shared`. It multiplies, so an inf or NaN stays seen.
@@ -27,6 +28,7 @@ def dropout(
     Args:
         transposed: the sequence comes before the batch.
         context_axis: the mesh axis that splits the sequence, if not the MeshResource's.
+        sequence_axis: one that splits it further, for sequence parallelism.
         inner: the features are those that tensor parallelism splits.
     """
     if not all(-x.ndim <= axis < x.ndim for axis in shared):
@@ -34,7 +36,7 @@ def dropout(
     axes = [axis % x.ndim for axis in shared]
     shape = [1 if axis in axes else size for axis, size in enumerate(x.shape)]
     batch, sequence = (0, 0) if x.ndim < 3 else (1, 0) if transposed else (0, 1)
-    context = names_in(context_axis or global_mesh_resource().cp_resource)
+    context = names_in(context_axis or global_mesh_resource().cp_resource) + names_in(sequence_axis)
     split = dict.fromkeys(data_axes(), batch) | dict.fromkeys(context, sequence)
     split |= dict.fromkeys(tensor_axes() * inner, x.ndim - 1)
     key = own_key(key, x, tuple(split), tuple(name for name in split if split[name] in axes))

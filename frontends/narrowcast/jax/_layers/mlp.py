@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
+from narrowcast.jax._layers import axes, shards
 from narrowcast.jax._layers.base import (
     Axes,
     Initializer,
@@ -24,7 +25,14 @@ from narrowcast.jax._layers.base import (
 from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT, refuse_low_rank
 from narrowcast.jax._layers.dropout import dropout
 from narrowcast.jax._layers.norm import Normed, check_norm_type, with_norm
-from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set, pair
+from narrowcast.jax._logical import resolve
+from narrowcast.jax._overlap import (
+    NOT_OVERLAPPED,
+    CollectiveOp,
+    CollectiveOpSet,
+    noop_collective_op_set,
+    pair,
+)
 from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.activation import activation
 from narrowcast.jax.dense import dense
@@ -32,6 +40,7 @@ from narrowcast.jax.layernorm_dense import layernorm_dense
 from narrowcast.jax.layernorm_mlp import layernorm_mlp
 from narrowcast_core.attention.call import check_dropout
 from narrowcast_core.checks import check_defaults
+from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array
 from narrowcast_core.numerics.activations import CURVES, from_branches
 
@@ -60,7 +69,8 @@ class LayerNormMLP(Normed, _IntermediateDim):
     """A norm and a two-layer perceptron, fused. It gives the result, and the norm's or None.
 
     Its parameters are the norm's, `wi_kernel` `[H, n, F]` and `wi_bias` `[n, F]` for n activations,
-    and `wo_kernel` `[F, H]` and `wo_bias`.
+    and `wo_kernel` `[F, H]` and `wo_bias`. Inside a `shard_map` over the `MeshResource`'s tensor
+    axis, each device has its part of F, and the layer sums their results.
 
     Attributes:
         enable_layernorm: False leaves the norm out.
@@ -137,14 +147,16 @@ class LayerNormMLP(Normed, _IntermediateDim):
     def _parts(self, width: int) -> Parts:
         n, inner = len(self.activations), self.intermediate_dim
         each = kernel_initializer(self.kernel_init, DEFAULT_KERNEL_INIT)
+        first = kernel((width,), (n, inner), side_by_side(*[each] * n), self.kernel_axes_1)
+        group = shards.tensor_group()
+        shards.share("intermediate_dim", inner, group)
         parts = self._norm_parts(width) | {
-            "wi_kernel": kernel(
-                (width,), (n, inner), side_by_side(*[each] * n), self.kernel_axes_1
-            ),
-            "wo_kernel": Parameter((inner, width), each, self.kernel_axes_2),
+            "wi_kernel": shards.cut(first, -1, group),
+            "wo_kernel": shards.cut(Parameter((inner, width), each, self.kernel_axes_2), 0, group),
         }
         if self.use_bias:
-            parts["wi_bias"] = Parameter((n, inner), self.bias_init, self.bias_axes_1)
+            bias = Parameter((n, inner), self.bias_init, self.bias_axes_1)
+            parts["wi_bias"] = shards.cut(bias, -1, group)
             parts["wo_bias"] = Parameter((width,), self.bias_init, self.bias_axes_2)
         return parts
 
@@ -157,13 +169,38 @@ class LayerNormMLP(Normed, _IntermediateDim):
         results = (_function(branch)(x[..., i, :]) for i, branch in enumerate(self._branches()))
         return functools.reduce(operator.mul, results).astype(x.dtype)
 
+    def _collectives(self) -> tuple[Sequence[CollectiveOpSet], Group | None]:
+        """Those of the products, and the devices whose results they leave to be summed."""
+        sets, group = self.collective_op_sets, shards.tensor_group()
+        if group is None:
+            return sets, None
+        if any(group.name in (entry or ()) for entry in resolve(self.layernorm_input_axes)[:-1]):
+            sets = NOT_OVERLAPPED if sets[0].forward is CollectiveOp.NONE else sets
+        scatters = shards.sequence_group(sets[1].forward is not CollectiveOp.NONE)
+        return sets, None if scatters else group
+
+    def _kernel_axes(self) -> tuple[Axes, Axes]:
+        """Inside `shard_map`, they tell the products which of their axes is split."""
+        first, second = self.kernel_axes_1, self.kernel_axes_2
+        if shards.tensor_group() is None:
+            return first, second
+        return (*(*first, None, None)[:2], axes.TENSOR), (axes.TENSOR, *second[1:])
+
     def __call__(
         self, inputs: Array, deterministic: bool | None = None, *, add_residual: bool = False
     ) -> tuple[Array, Array]:
         """`deterministic` turns dropout off. `add_residual` adds the input to the result, fused."""
         x, own, norm = self._begin(inputs, self.axis)
+        (collectives, terms), names = self._collectives(), self._kernel_axes()
+        way_out = "name that axis as tpsp_resource, and as SEQLEN_TP_AXES in layernorm_input_axes"
+        shards.check_whole("the input", x, terms, way_out)
         kernels = own["wi_kernel"], own["wo_kernel"]
-        biases = own.get("wi_bias"), own.get("wo_bias")
+        biases = own.get("wi_bias"), shards.once(own.get("wo_bias"), terms)
+
+        def finish(y: Array, add: bool) -> Array:
+            y = shards.summed(y, terms)
+            return checkpoint_name(dequantized(x) + y if add else y, self.ffn2_ckpt_name)
+
         sets = self._quantizers("_0"), self._quantizers("_1")
         key, returned = self._dropout_key(deterministic), self.return_layernorm_output
         shared: dict[str, Any] = {"sr_rng": self._sr_rng(), "return_layernorm_output": returned}
@@ -176,25 +213,25 @@ class LayerNormMLP(Normed, _IntermediateDim):
                 norm_input_axes=self.layernorm_input_axes,
                 dot_1_input_axes=self.dot_1_input_axes,
                 dot_2_input_axes=self.dot_2_input_axes,
-                kernel_1_axes=self.kernel_axes_1,
-                kernel_2_axes=self.kernel_axes_2,
+                kernel_1_axes=names[0],
+                kernel_2_axes=names[1],
                 activation_type=self._branches(),
                 activation_params=self.activation_params,
-                collective_op_sets=self.collective_op_sets,
+                collective_op_sets=collectives,
                 quantizer_sets=sets,
-                add_residual=add_residual,
+                add_residual=add_residual and not terms,
                 **shared,
             )
             y, normed = with_norm(result, returned)
-            return checkpoint_name(y, self.ffn2_ckpt_name), normed
+            return finish(y, add_residual and bool(terms)), normed
         result = layernorm_dense(
             x,
             kernels[0],
             bias=biases[0],
             layernorm_input_axes=self.layernorm_input_axes,
             dot_input_axes=self.dot_1_input_axes,
-            kernel_axes=self.kernel_axes_1,
-            collective_op_set=self.collective_op_sets[0],
+            kernel_axes=names[0],
+            collective_op_set=collectives[0],
             quantizer_set=sets[0],
             **shared,
         )
@@ -209,13 +246,11 @@ class LayerNormMLP(Normed, _IntermediateDim):
             biases[1],
             ((-1,), (0,)),
             input_axes=self.dot_2_input_axes,
-            kernel_axes=self.kernel_axes_2,
+            kernel_axes=names[1],
             output_axes=self.layernorm_input_axes,
             transpose_batch_sequence=self.transpose_batch_sequence,
-            collective_op_set=self.collective_op_sets[1],
+            collective_op_set=collectives[1],
             quantizer_set=sets[1],
             sr_rng=self._sr_rng(),
         )
-        return checkpoint_name(
-            dequantized(x) + y if add_residual else y, self.ffn2_ckpt_name
-        ), normed
+        return finish(y, add_residual), normed

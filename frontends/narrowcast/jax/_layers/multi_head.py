@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
-from narrowcast.jax import _context_parallel
-from narrowcast.jax._layers import axes, positions
+from narrowcast.jax import _context_parallel, _partition
+from narrowcast.jax._layers import axes, positions, shards
 from narrowcast.jax._layers.attention import DotProductAttention
 from narrowcast.jax._layers.base import (
     Child,
@@ -28,6 +28,7 @@ from narrowcast.jax._quantized import dequantized
 from narrowcast_core.attention.call import check_mask_type, check_window
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import Array, Arrays
+from narrowcast_core.layers.parallel import COLUMN, ROW
 from narrowcast_core.layers.transformer import Heads, check_heads, multi_head_attention
 
 _DEFAULT_KERNEL_INIT = initializers.variance_scaling(1.0, "fan_in", "normal")
@@ -55,7 +56,8 @@ class MultiHeadAttention(Layer):
 
     Its children are `qkv` for fused self attention without groups; otherwise `query` and `kv`; or,
     unfused, `query`, `key` and `value`. The first of them holds the norm. Then come
-    `core_attention` and `out`.
+    `core_attention` and `out`. Inside a `shard_map` over the `MeshResource`'s tensor axis, each
+    device has the parameters of its own heads, and the layer sums their results.
 
     Attributes:
         kernel_init: by default, normal by fan-in.
@@ -166,6 +168,7 @@ class MultiHeadAttention(Layer):
                 "bias_init": self.bias_init,
                 "bias_axes": names,
                 "collective_op_set": gather,
+                "_split": COLUMN,
             }
 
         def first(needs_norm: bool, *each: Initializer) -> Child:
@@ -198,6 +201,7 @@ class MultiHeadAttention(Layer):
             "num_attention_heads": heads.queries,
             "num_gqa_groups": heads.groups,
             "scale_factor": None if self.scale_attn_logits else 1.0,
+            "_sharded": True,
         }
         names: dict[str, Any] = {
             "kernel_axes": (axes.TENSOR, axes.FSDP),
@@ -207,6 +211,7 @@ class MultiHeadAttention(Layer):
             "input_axes": axes.last_input(),
             "output_axes": stream,
             "collective_op_set": scatter,
+            "_split": ROW,
         }
         return parts | {
             "core_attention": Child(DotProductAttention, (), core),
@@ -225,13 +230,27 @@ class MultiHeadAttention(Layer):
                 "transform such as jit turns one array, passed twice, into two. For cross "
                 "attention, initialise it with inputs_kv; in NNX, with in_kv_features"
             )
-        if axes.splits_sequence_by_hand(self) and not self.overlap_collectives:
-            raise ValueError(
-                "inside shard_map, enable_sequence_parallel=True needs overlap_collectives=True, "
-                "which gathers the sequence; without it each device would see only its own tokens"
-            )
         axes.check_heads(self._heads())
         return self._bind(self._parts(x.shape[-1], None if memory is None else memory.shape[-1]))
+
+    def _on_shards(self, x: Array, memory: Array, decoding: bool) -> Array:
+        """Checks how `shard_map` has split the inputs, and returns `x`."""
+        if (group := shards.tensor_group()) is None:
+            return x
+        if not shards.sequence_group(self.enable_sequence_parallel):
+            way_out = "set enable_sequence_parallel=True, and name that axis as tpsp_resource"
+            for name, given in ("the input", x), ("the keys' input", memory):
+                shards.check_whole(name, given, group, way_out)
+            # Then the projections' terms of its gradient are added before they travel.
+            return (
+                x if self.return_layernorm_output else _partition.vary(x, frozenset({group.name}))
+            )
+        if decoding:
+            raise ValueError(
+                "inside shard_map, a sequence that is split takes no KV cache or query_offset; "
+                "decode with enable_sequence_parallel=False, which has the same parameters"
+            )
+        return x
 
     def _mask_for_cache(self, cache: Cache, mask: Any, count: int) -> Any:
         """This step's mask. It hides the unfilled part of the cache, unless the mask type does."""
@@ -281,7 +300,9 @@ class MultiHeadAttention(Layer):
         x = arranged(self._operand(inputs_q))
         own_memory = inputs_kv is None or inputs_kv is inputs_q
         memory = None if own_memory else arranged(self._operand(inputs_kv).astype(x.dtype))
-        own, heads = self._children(x, memory), self._heads()
+        own, heads = self._children(x, memory), shards.of_heads(self._heads())
+        x = self._on_shards(x, memory, decode or query_offset is not None)
+        mask, bias = (shards.own_heads(given, self.num_attention_heads) for given in (mask, bias))
         cache = self._load_cache() if decode else None
         if cache is not None:
             if max_decode_length not in (None, cache.capacity):

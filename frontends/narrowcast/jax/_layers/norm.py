@@ -1,7 +1,7 @@
 """The norms, alone and before a linear layer."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
@@ -148,6 +148,7 @@ class LayerNormDenseGeneral(Normed, _Features):
     depth_scaling: float | None = None
     transpose_batch_sequence: bool = False
     collective_op_set: CollectiveOpSet = noop_collective_op_set
+    _split: str | None = field(default=None, repr=False)
 
     _products = ("",)
 

@@ -1,7 +1,7 @@
 """How attention learns of positions: a relative bias, or a rotation."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -12,7 +12,9 @@ from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _partition, _sequences
 from narrowcast.jax._context_parallel import Context
+from narrowcast.jax._layers import shards
 from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts, check_size
+from narrowcast.jax._logical import resolve
 from narrowcast.jax.rope import apply_rotary_pos_emb
 from narrowcast_core.attention.call import check_mask_type
 from narrowcast_core.checks import check_choice, check_integer
@@ -102,6 +104,8 @@ class RelativePositionBiases(Layer):
     embedding_init: Initializer = default_embed_init
     embedding_axes: Axes = ("heads", "relpos_buckets")
     dtype: Any = jnp.float32
+    _sharded: bool = field(default=False, repr=False)
+    """Whether, inside `shard_map`, it gives only a device's heads."""
 
     def __post_init__(self) -> None:
         check_size("num_attention_heads", self.num_attention_heads)
@@ -110,7 +114,11 @@ class RelativePositionBiases(Layer):
 
     def _parts(self) -> Parts:
         shape = self.num_attention_heads, self.num_buckets
-        return {"rel_embedding": Parameter(shape, self.embedding_init, self.embedding_axes)}
+        whole = Parameter(shape, self.embedding_init, self.embedding_axes)
+        group = shards.tensor_group(self._sharded)
+        # The table is small, and is split only if the user has a rule for its heads.
+        split = group and any(group.name in (entry or ()) for entry in resolve(whole.axes[:1]))
+        return {"rel_embedding": shards.cut(whole, 0, group if split else None)}
 
     def __call__(
         self, q_seqlen: int, k_seqlen: int, bidirectional: bool = True, *, query_offset: Array = 0
@@ -122,6 +130,8 @@ class RelativePositionBiases(Layer):
             query_offset: the position of the first query among the keys; a scalar.
         """
         table = self._input(self._bind(self._parts())["rel_embedding"])
+        if len(table) == self.num_attention_heads and (group := shards.tensor_group(self._sharded)):
+            table = shards.own(table, 0, group)
         count = self.num_buckets // 2 if bidirectional else self.num_buckets
         if self.max_distance <= count // 2:
             raise ValueError(

@@ -11,7 +11,7 @@ from jax.nn import initializers
 
 from narrowcast.jax import _context_parallel
 from narrowcast.jax._constraints import constrained
-from narrowcast.jax._layers import axes
+from narrowcast.jax._layers import axes, shards
 from narrowcast.jax._layers.base import Axes, Child, Initializer, Layer, Parts, check_size
 from narrowcast.jax._layers.cache import Cache
 from narrowcast.jax._layers.dense import refuse_low_rank
@@ -182,7 +182,7 @@ class TransformerLayer(Layer):
         parts: Parts = {}
         if self.enable_relative_embedding and self.relative_embedding is None:
             sizes = {"num_buckets": 32, "max_distance": 128, "num_attention_heads": heads}
-            options = sizes | {"embedding_init": _RELATIVE_INIT}
+            options = sizes | {"embedding_init": _RELATIVE_INIT, "_sharded": True}
             parts["relpos_bias"] = Child(RelativePositionBiases, (), options)
         parts[self._attention_name] = Child(MultiHeadAttention, (width, None), attention | own)
         if self._decoder:
@@ -222,7 +222,9 @@ class TransformerLayer(Layer):
     ) -> Function | None:
         if not rate or self._is_deterministic(deterministic):
             return None
-        layout = self.transpose_batch_sequence, self.context_parallel_axis
+        group = shards.sequence_group(self.enable_sequence_parallel)
+        tokens = self.context_parallel_axis, group and group.name
+        layout = self.transpose_batch_sequence, *tokens
         return lambda y: dropout(y, self._dropout_key(deterministic), rate, shared, *layout)
 
     def __call__(
@@ -255,16 +257,11 @@ class TransformerLayer(Layer):
                 "an ENCODER takes no `encoded` or encoder_decoder_mask; set "
                 "layer_type=TransformerLayerType.DECODER, or pass attention_mask by keyword"
             )
-        if axes.splits_sequence_by_hand(self):
-            raise ValueError(
-                "a TransformerLayer holds all its heads, so shard_map cannot split it along "
-                "tpsp_resource. Leave that axis out of axis_names, or build the block from "
-                "MultiHeadAttention and LayerNormMLP, with one device's sizes"
-            )
         x = constrained("the input", x, self._stream_axes())
         own = self._bind(self._parts(None if encoded is None else encoded.shape[-1]))
         attention, sequence = own[self._attention_name], 0 if self.transpose_batch_sequence else 1
         cache, length = attention._load_cache() if decode else None, x.shape[sequence]
+        length *= shards.count(shards.sequence_group(self.enable_sequence_parallel))
         place = _context_parallel.of_layer(self, x.swapaxes(sequence, 1), decode)
         self_attention = functools.partial(
             attention,

@@ -40,8 +40,13 @@ class Module(nn.Module, Layer):
                 own[name] = part.module(Module)(**part.options, dtype=self.dtype, name=name)
             else:
                 # Flax's own constraint fails on Explicit and manual mesh axes.
-                with nn.logical_axis_rules(()):
-                    value = self._parameter(name, part)
+                try:
+                    with nn.logical_axis_rules(()):
+                        value = self._parameter(name, part)
+                except ScopeParamShapeError as error:
+                    if part.advice:
+                        raise ValueError(f"{name!r} has the wrong shape: {part.advice}") from error
+                    raise
                 own[name] = constrained(repr(name), value, part.axes)
         return own
 

@@ -123,7 +123,8 @@ class Module(nnx.Module, Layer):
                 if own[name].shape != part.shape:
                     raise ValueError(
                         f"this input needs a {name!r} of shape {part.shape}, but "
-                        f"{type(self).__name__} holds {own[name].shape}; check its in_features"
+                        f"{type(self).__name__} holds {own[name].shape}; "
+                        f"{part.advice or 'check its in_features'}"
                     )
         return own
 

@@ -6,7 +6,16 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from narrowcast.jax._layers import attention, dense, mlp, multi_head, norm, positions, transformer
+from narrowcast.jax._layers import (
+    attention,
+    dense,
+    mlp,
+    multi_head,
+    norm,
+    positions,
+    shards,
+    transformer,
+)
 from narrowcast.jax._layers.base import as_tuple, check_size
 from narrowcast.jax._layers.cache import Cache
 from narrowcast.jax.nnx._base import Module
@@ -77,7 +86,7 @@ class MultiHeadAttention(Module, multi_head.MultiHeadAttention):
         """
         if len(input_shape) != 3:
             raise ValueError(f"input_shape must be [batch, sequence, hidden]; got {input_shape}")
-        heads, order = self._heads(), -1 if self.transpose_batch_sequence else 1
+        heads, order = shards.of_heads(self._heads()), -1 if self.transpose_batch_sequence else 1
         shape = *input_shape[:2][::order], heads.groups, heads.size
         dtype = next(x for x in (dtype, self.dtype, jnp.float32) if x is not None)
         for name, value in Cache.empty(shape, dtype)._asdict().items():
