@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from narrowcast.jax import _arrange, _manual, _partition, _state
+from narrowcast.jax import _arrange, _manual, _partition, _recipes_in_step, _state
 from narrowcast.jax._chain import seed_for
 from narrowcast.jax._host import JaxHost, device_of, vouch
 from narrowcast.jax._linear import check_trained, key_from, once
@@ -57,6 +57,7 @@ class Site(NamedTuple):
         groups = check_integer("the number of groups", kernels[0].shape[0], 1, MAX_GROUPS)
         for quantizer_set in sets:
             check_set(quantizer_set, groups)
+            _recipes_in_step.check(quantizer_set._setting, (x, kernels))
         dispatcher, device = dispatch.current(), device_of(*jax.tree.leaves((x, kernels)))
         able = dispatcher.capabilities(device)
         plans = [able.admit(each._setting) if each._setting else HIGH_PRECISION for each in sets]
