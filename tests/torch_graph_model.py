@@ -39,7 +39,7 @@ class Graph(TorchDispatchMode):
 class Capturer:
     graphs = []  # noqa: RUF012
 
-    def __init__(self, pool):
+    def __init__(self, pool, device):
         self.graphs.clear()
 
     available = staticmethod(lambda: True)

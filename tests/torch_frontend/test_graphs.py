@@ -154,3 +154,87 @@ def test_the_benchmarks_of_graphs_memory_and_experts_run(graphs, monkeypatch):
     assert list(graph) == ["float32", "row"]
     held = {name: result["mebibytes_after_forward"] for name, result in memory.items()}
     assert held["checkpoint"] < held["plain"] / 2
+
+
+def test_a_parameter_before_the_graph_keeps_none_of_its_memory(graphs):
+    results = []
+    for layer in linear(32, 32), graphed(linear(32, 32), "current", randn(16, 32, grad=True)):
+        position = torch.nn.Parameter(randn(16, 32))
+        for seed in range(2):
+            with quantized("current"):
+                layer(position + randn(16, 32, seed=seed)).square().sum().backward()
+        results.append(position.grad)
+    assert_equal(*results)
+
+
+def test_tied_fused_weights_hooks_and_a_checkpoint_inside(graphs):
+    def build():
+        parts = [linear(32, 32, fuse_wgrad_accumulation=True) for _ in range(2)]
+        parts[1].weight = parts[0].weight
+        parts[0].weight.main_grad = torch.zeros_like(parts[0].weight)
+        parts[0].bias.register_hook(lambda g: 2 * g)
+        return *parts, te.LayerNormMLP(32, 48, checkpoint=True)
+
+    samples = [randn(16, 32, grad=True)] * 3
+    parts = graphed(build(), "delayed", *samples, cache_quantized_params=True)
+    assert_equal(*(train(each, "delayed", (True, False)) for each in (parts, build())))
+    with quantized("delayed"):
+        y = parts[0](samples[0], is_first_microbatch=False)
+        y = parts[1](y, is_first_microbatch=True)
+    with pytest.raises(RuntimeError, match="with the same is_first_microbatch"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("part", ["container", "model", "layer"])
+def test_converted_parts_keep_their_own_recipes(part, graphs):
+    results = []
+    for graph in False, True:
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(32, 32, device=DEVICE) for _ in range(2)))
+        te.convert(model, RECIPES["current"], emulate=True)
+        te.convert(model[1], RECIPES["delayed"], emulate=True)
+        model = {"container": torch.nn.Sequential(model), "model": model, "layer": model[1]}[part]
+        if graph:
+            te.make_graphed_callables(model, (randn(16, 32),), 1)
+        for seed in range(2):
+            model(randn(16, 32, seed=seed)).square().sum().backward()
+        results.append([model.state_dict(), [weight.grad for weight in model.parameters()]])
+    assert_equal(*results)
+
+
+def test_calibration_is_graphed_or_else_eager(graphs):
+    layers, x = [linear(32, 32) for _ in range(3)], randn(16, 32)
+    with torch.no_grad():
+        te.make_graphed_callables(layers[1], (x * 9,), 1)
+        te.make_graphed_callables(layers[2], (x * 9,), 1, calibrating=True, emulate=True)
+        with te.autocast(False, calibrating=True, emulate=True):
+            got = [(layer(x), layer.state_dict()) for layer in layers]
+    assert_equal(got[1:], got[:1] * 2)
+    assert sum(graph.replays for graph in torch_graph_model.Capturer.graphs) == x.is_cpu
+
+
+def test_what_a_replay_would_get_wrong_is_refused(graphs):
+    layer, x = linear(32, 32, fuse_wgrad_accumulation=True), randn(16, 32)
+    layer.weight.main_grad = torch.zeros_like(layer.weight)
+    for function, message in (
+        (layer.forward, "would get no gradient"),
+        (torch.relu_, "changes an argument in place"),
+        (lambda x: te.checkpoint(torch.dropout, x, 0.5, True), "cannot draw random numbers"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            te.make_graphed_callables(function, (x,), 1)
+    for change in (
+        lambda: setattr(layer.weight, "main_grad", layer.weight.main_grad.clone()),
+        lambda: layer.set_extra_state(torch.nn.functional.pad(layer.get_extra_state(), (0, 4))),
+        lambda: layer.load_state_dict(layer.state_dict(), assign=True),
+    ):
+        te.make_graphed_callables(layer, (x,), 1)
+        change()
+        with pytest.raises(RuntimeError, match="graph it again"):
+            layer(x)
+        layer.reset()
+    frozen, gain = te.make_graphed_callables(torch.tanh, (x,), 1), randn(32, grad=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        (frozen(x) * gain + frozen(2 * x)).sum().backward()
+    frozen.reset()
+    assert_equal(frozen(x[:2]), x[:2].tanh())

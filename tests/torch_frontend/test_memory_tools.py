@@ -82,6 +82,19 @@ def test_a_checkpoint_of_plain_data_still_trains_and_compiles():
     assert not te.checkpoint(model.requires_grad_(False), x).requires_grad
 
 
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_checkpoint_fills_the_callers_containers_once(reentrant):
+    def block(x, notes):
+        notes.append(x.detach().sum())
+        return x.sin() * len(notes)
+
+    x, notes = randn(4, grad=True), []
+    first = te.checkpoint(block, x, notes, use_reentrant=reentrant)
+    (first + te.checkpoint(block, x, notes, use_reentrant=reentrant)).sum().backward()
+    assert len(notes) == 2
+    torch.testing.assert_close(x.grad, 3 * x.cos())
+
+
 def stack():
     torch.manual_seed(0)
     return torch.nn.ModuleList(te.TransformerLayer(64, 128, 2) for _ in range(3))
@@ -159,6 +172,44 @@ def test_what_leaves_the_device_and_when():
         te.get_cpu_offload_context(True, 3, 3)
 
 
+def test_offload_leaves_a_slice_of_a_data_set_and_freed_memory_alone():
+    context, _, control = te.get_cpu_offload_context(True, None, 1, manual_synchronization=True)
+    data, gain = randn(16, 32, 64), randn(64, grad=True)
+    with context:
+        y = data[3] * gain
+    control.start_offload_layer(0), control.release_activation_forward_gpu_memory(0)
+    assert y.grad_fn._saved_self.data_ptr() == data[3].data_ptr()
+    for early in True, False:  # As FSDP does to a view of a parameter.
+        weight = data[0].clone()
+        with context:
+            y = weight * gain
+        weight.untyped_storage().resize_(0 if early else weight.nbytes)
+        control.start_offload_layer(0)
+        weight.untyped_storage().resize_(0)
+        control.release_activation_forward_gpu_memory(0)
+        weight.untyped_storage().resize_(weight.nbytes)
+        weight.data.fill_(1)
+        assert torch.autograd.grad(y.sum(), gain)[0].eq(32).all()
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_offload_inside_a_checkpoint_and_in_a_copy(reentrant):
+    x = y = randn(32, 64, grad=True)
+    context, sync = te.get_cpu_offload_context(True, 1, 3)
+
+    def block(x):
+        with context:
+            x = x.sin()
+        return sync(x)
+
+    for _ in range(3):
+        y = te.checkpoint(block, y, use_reentrant=reentrant)
+    y.sum().backward()
+    assert_equal(x.grad, torch.autograd.grad(x.sin().sin().sin().sum(), x)[0])
+    y = block(x)
+    assert not copy.deepcopy(context)._layers
+
+
 LAYERS = {
     "parts": functools.partial(te.LayerNormLinear, 64, 48, parameters_split=("a", "b")),
     "linear": functools.partial(te.Linear, 64, 48),
@@ -210,6 +261,10 @@ def test_each_backward_dw_serves_the_oldest_backward_pass():
     assert_equal(layer.weight.grad, want)
     layer.backward_dw()
     torch.testing.assert_close(layer.weight.grad, want + x.sum(0))
+    layer(x).sum().backward()
+    x.zero_()
+    with pytest.raises(RuntimeError, match="changed in place before backward_dw"):
+        layer.backward_dw()
 
 
 def test_calibration_fits_the_scales_in_high_precision():
@@ -275,6 +330,10 @@ def on_two_ranks():
     assert_equal(*([p.grad for p in layer.parameters()] for layer in layers))
     with pytest.raises(ValueError, match="DDP reduces gradients during backward"):
         DistributedDataParallel(linear(delay_wgrad_compute=True))(randn(4, 24))
+    model = torch.nn.Sequential(linear(delay_wgrad_compute=True))
+    model.forward = functools.partial(te.checkpoint, model[0])
+    with pytest.raises(ValueError, match="DDP reduces gradients during backward"):
+        DistributedDataParallel(model)(randn(4, 24))
 
     del layers, layer, model
     layer = linear()

@@ -88,11 +88,11 @@ class Reduction:
         ranks = dist.get_process_group_ranks
         return set(ranks(group)) <= set(ranks(self._group))
 
-    def begin(self, setting: Setting) -> None:
+    def begin(self, setting: Setting | None = None) -> None:
         """A training pass begins."""
         if self._owed:
             self.settle()
-        self._setting = setting
+        self._setting = setting or self._setting
 
     def defer(self, pending: Pending) -> None:
         self._owed.append(pending)

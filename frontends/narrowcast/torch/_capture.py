@@ -5,6 +5,8 @@ each replay tells the running `autocast`, or backward pass, what the captured la
 """
 
 import contextlib
+import gc
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,9 +15,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
-from narrowcast.torch import _context
+from narrowcast.torch import _checkpoints, _context
+from narrowcast.torch._amaxes import Reduction
 from narrowcast.torch._delayed import Backward, Pending, Region
-from narrowcast_core.plan import Recipe
+from narrowcast.torch._layer_host import claim
+from narrowcast_core.numerics.delayed import History
+from narrowcast_core.ops.update_scales import HEAD
+
+_serials = itertools.count()
 
 
 class Capturer:
@@ -25,21 +32,34 @@ class Capturer:
     def available() -> bool:
         return torch.cuda.is_available()
 
-    def __init__(self, pool: Any) -> None:
-        self._pool, self._stream = pool or torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def __init__(self, pool: Any, device: torch.device) -> None:
+        self._pool, self._device = pool or torch.cuda.graph_pool_handle(), device
+        self._stream = torch.cuda.Stream(device)
 
     @contextlib.contextmanager
     def warming_up(self) -> Iterator[None]:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
-            yield
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(self._device)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.synchronize(self._device)
 
     @contextlib.contextmanager
     def capturing(self) -> Iterator[Any]:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, self._pool, self._stream):
-            yield graph
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+        gc.disable()  # Destroying an old graph would end the capture.
+        try:
+            with torch.cuda.device(self._device), torch.cuda.graph(graph, self._pool, self._stream):
+                yield graph
+        finally:
+            if collects:
+                gc.enable()
+
+
+def _rule(scope: _context.Scope) -> History | None:
+    plan = scope.recipe and scope.recipe.plan()
+    return plan.history if plan and plan.delayed else None
 
 
 class _Listener(Pending):
@@ -51,33 +71,48 @@ class _Listener(Pending):
         self.told.append((state, slots, top))
         super().add(state, slots, top)
 
-    def retell(self, pending: Pending, scope: _context.Scope) -> None:
-        plan = scope.recipe.plan() if scope.recipe else None
+    def retell(self, pending: Pending, captured: History | None, running: History | None) -> None:
+        """The running scope's rule replaces the captured one's, but not that of a scope inside."""
         for state, slots, top in self.told:
-            address = state.data_ptr()
-            rule = plan.history if plan and plan.delayed else self.rules[address]
-            pending.rules.setdefault(address, rule)
+            rule = self.rules[address := state.data_ptr()]
+            pending.rules.setdefault(address, running if running and rule == captured else rule)
             pending.add(state, slots, top)
 
 
 class _Forward(_Listener, Region):
+    two_graphs = True
+
     def __init__(self) -> None:
         super().__init__()
         self.told, self.in_graph = [], True
+
+    def add(self, state: Tensor, slots: range, top: float) -> None:
+        # The scales will have moved by the time that the backward graph recomputes this.
+        if state.data_ptr() not in self._before and _checkpoints.hooked():
+            self._before[state.data_ptr()] = state.data[None, :, :HEAD].clone(), 0
+        super().add(state, slots, top)
 
 
 class _Backward(_Listener, Backward):
     def __init__(self) -> None:
         super().__init__(threading.get_ident())
         self.told = []
+        self.claimed: list[tuple[Tensor, bool]] = []
+
+    def clears(self, buffer: Tensor, stale: bool) -> bool:
+        """Not in the graph: the weight may be tied to one whose gradient is there already."""
+        self.claimed.append((buffer, stale))
+        return False
 
 
 class Pass:
     """Run `forward`, then `backward`, each in a context that may be a capture."""
 
-    def __init__(self, key: str | None, recipe: Recipe | None, wanted: list[Tensor]) -> None:
+    def __init__(self, scope: _context.Scope, wanted: list[Tensor]) -> None:
         self._region, self._pending, self._wanted = _Forward(), _Backward(), wanted
-        self._scope = _context.Scope(key, recipe, self._region, source=_context.EXPLICIT)
+        self._region.reduction = _context.reduction_for(scope)
+        self._scope, self._rule = scope._replace(region=self._region), _rule(scope)
+        self._trains, self.serial = torch.is_grad_enabled(), next(_serials)
         self._graphs: list[Any] = []
         self.gradients: list[Tensor | None] = [None] * len(wanted)
 
@@ -104,24 +139,37 @@ class Pass:
                 self._pending.abandon()
             self._graphs.append(graph)
             self.gradients = list(found)
-        self._retained = outputs if retain else None
+        self.retained = outputs if retain else None
+        """Keeps the saved tensors' memory from the graphs that are captured later."""
         self.outputs = [x.detach() for x in self.outputs]
         self.results = [... if isinstance(x, Tensor) else x for x in self.results]
 
+    def _reduction(self, scope: _context.Scope) -> Reduction | None:
+        """The running scope's. If that has no delayed scales, the function has its own inside."""
+        running = scope.region.reduction if scope.region else None
+        return running if running or _rule(scope) else self._region.reduction
+
     def replay_forward(self, scope: _context.Scope) -> None:
+        if not self._region.told:
+            self._graphs[0].replay()
+            return
+        region = scope.region if scope.region and scope.source else Region()
+        if region.reduction is None and (reduction := self._reduction(scope)):
+            region.reduction = reduction
+            if self._trains:
+                reduction.begin()
         self._graphs[0].replay()
-        if self._region.told:
-            # With no autocast around it, the function has one inside.
-            region = scope.region if scope.region and scope.source else Region()
-            self._region.retell(region, scope)
-            region.needs_grad |= self._region.needs_grad
-            if region is not scope.region and region.needs_grad:
-                region.update()
+        self._region.retell(region, self._rule, _rule(scope))
+        region.needs_grad |= self._region.needs_grad
+        if region is not scope.region and self._trains:
+            region.update()
 
     def replay_backward(self, tape: _context.Tape, gradients: list[Tensor]) -> None:
         torch._foreach_copy_(self._given, gradients)
+        if self._pending.claimed:
+            claim(self._pending.claimed)
         self._graphs[1].replay()
         if self._pending.told:
-            pending, region = Backward.of(tape.thread), tape.outer.region
-            pending.reduction = (region and region.reduction) or pending.reduction
-            self._pending.retell(pending, tape.outer)
+            pending = Backward.of(tape.thread)
+            pending.reduction = self._reduction(tape.outer) or pending.reduction
+            self._pending.retell(pending, self._rule, _rule(tape.outer))

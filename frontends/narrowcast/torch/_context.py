@@ -128,6 +128,11 @@ def is_replaying() -> bool:
     return tape_of(_checkpoints.replayed()) is not None
 
 
+def is_graphed() -> bool:
+    """In `make_graphed_callables`. Its backward graph cannot draw the forward's numbers again."""
+    return not torch.compiler.is_compiling() and getattr(current().region, "two_graphs", False)
+
+
 def __getattr__(name: str) -> Any:
     if name == "key":
         return current().key
@@ -187,6 +192,15 @@ def _meet_ranks(region: Region, opened: bool, setting: Setting, named: Any) -> N
             "autocasts that are nested share one reduction, so they cannot differ in "
             "amax_reduction_group; give it to the outermost"
         )
+
+
+def reduction_for(scope: Scope) -> Reduction | None:
+    """The one that entering `scope` would give its region."""
+    key, group = scope.key or scope.calibration, scope.group or _world()
+    if not (key and group and scope.recipe):
+        return None
+    setting = Setting.of(scope.recipe, SETTINGS[key].emulate)
+    return Reduction.of(group, setting) if _recipes_in_step.reduces(setting) else None
 
 
 def reduces_over(group: dist.ProcessGroup) -> bool:

@@ -206,7 +206,8 @@ class Backward(Pending):
         if self.reduction:
             self.reduction.settle()
 
-    def first_write(self, buffer: Tensor) -> bool:
+    def clears(self, buffer: Tensor, stale: bool) -> bool:
+        """Whether a write to `buffer` is to zero it. Only the first may."""
         first = buffer.data_ptr() not in self._written
         self._written.add(buffer.data_ptr())
-        return first
+        return first and stale

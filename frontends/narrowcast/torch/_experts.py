@@ -23,7 +23,7 @@ from narrowcast.torch._layer_host import (
     run_pass,
 )
 from narrowcast.torch._linear import concrete, held_codes
-from narrowcast.torch._postponed import Queue, Work
+from narrowcast.torch._postponed import Queue, Work, versions
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
@@ -160,7 +160,8 @@ def _postpone(
 
     weights = [w if w.requires_grad else None for w in ctx.weights]
     targets = [item and buffers.get(item) for item in sums]
-    ctx.call.queue.add(ctx.call.tape.thread, Work(weights, targets, into, compute))
+    work = Work(weights, targets, into, compute, versions(operands))
+    ctx.call.queue.add(ctx.call.tape.thread, work)
     pairs = zip(sums, targets, strict=True)
     return tuple(None if to is None else item.deliver(to, to, True, None)[0] for item, to in pairs)
 

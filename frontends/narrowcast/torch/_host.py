@@ -9,6 +9,7 @@ from torch import Tensor
 
 from narrowcast.torch._collectives import TorchCollectives
 from narrowcast.torch._launch import launch
+from narrowcast.torch._upload import table
 from narrowcast_backends import dispatch, first_use
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_backends.runtime import Executable, Route
@@ -131,7 +132,12 @@ class TorchHost:
         return x.view(getattr(torch, dtype))
 
     def constant(self, values: Sequence[Any] | float, dtype: str, like: Tensor) -> Tensor:
-        return torch.tensor(values, dtype=getattr(torch, dtype), device=like.device)
+        kind, device = getattr(torch, dtype), like.device
+        if device.type != "cuda" or type(like) not in (Tensor, torch.nn.Parameter):
+            return torch.tensor(values, dtype=kind, device=device)
+        if isinstance(values, int | float):
+            return torch.full((), values, dtype=kind, device=device)
+        return table(values, kind, device)
 
     def arange(self, size: int, like: Tensor) -> Tensor:
         return torch.arange(size, dtype=torch.int32, device=like.device)

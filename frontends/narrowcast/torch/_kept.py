@@ -1,7 +1,7 @@
 """Memory that is not to be offloaded. It is known by its storage, so views are covered too."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,12 +10,17 @@ from torch import Tensor
 _marked: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
+def plain_parts(x: Any) -> Iterator[Tensor]:
+    """The tensors that have its memory: itself, or those that it wraps."""
+    if hasattr(x, "__tensor_flatten__"):
+        for name in x.__tensor_flatten__()[0]:
+            yield from plain_parts(getattr(x, name))
+    elif isinstance(x, Tensor):
+        yield x
+
+
 def keep(tensors: Iterable[Tensor | None]) -> None:
-    for x in tensors:
-        if hasattr(x, "__tensor_flatten__"):
-            keep(getattr(x, name) for name in x.__tensor_flatten__()[0])  # type: ignore[union-attr]
-        elif isinstance(x, Tensor):
-            _marked.add(x.untyped_storage())
+    _marked.update(part.untyped_storage() for x in tensors for part in plain_parts(x))
 
 
 def keep_weights(codes: Iterable[Tensor | None]) -> None:

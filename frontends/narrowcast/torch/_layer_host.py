@@ -112,7 +112,7 @@ def claim(buffers: Sequence[tuple[Tensor, bool]]) -> None:
     running, stale = Backward.of(_backward_tape().thread), []
     for main_grad, overwrite in buffers:
         marked = main_grad.__dict__.pop("narrowcast_stale", False)
-        if running.first_write(main_grad) and (overwrite or marked):
+        if running.clears(main_grad, overwrite or marked):
             stale.append(main_grad.data)
     if stale:
         torch._foreach_zero_(stale)

@@ -30,7 +30,7 @@ from narrowcast.torch._layer_host import (
     run_pass,
     shaped,
 )
-from narrowcast.torch._postponed import Queue, Work
+from narrowcast.torch._postponed import Queue, Work, versions
 from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
@@ -157,7 +157,7 @@ def _postpone(ctx: Any, layer: Fused, operand: int, sides: Arrays, buffer: Any) 
         return dw.split(ctx.parts) if len(weights) > 1 else (dw,)
 
     into = () if buffer is None else (buffer,)
-    work = Work(weights, into or [None] * len(weights), into, compute)
+    work = Work(weights, into or [None] * len(weights), into, compute, versions(sides))
     ctx.call.queue.add(ctx.call.tape.thread, work)
 
 

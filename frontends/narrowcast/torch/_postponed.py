@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from narrowcast.torch import _checkpoints
 from narrowcast.torch._delayed import Backward
 from narrowcast.torch._host import write_back
 from narrowcast_core.checks import UnsupportedError
@@ -26,8 +27,14 @@ class Work(NamedTuple):
     buffers: Sequence[Tensor | None]
     into: Arrays
     compute: Callable[[Arrays], Arrays]
+    versions: list[tuple[Tensor, int]]
+    """Of the operands. In high precision they are the caller's own input and gradient."""
 
     def run(self) -> None:
+        if any(x._version != version for x, version in self.versions):
+            raise RuntimeError(
+                "a layer's input, or its output's gradient, was changed in place before backward_dw"
+            )
         with torch.no_grad():
             gradients = self.compute(self.into)
         for weight, buffer, gradient in zip(self.weights, self.buffers, gradients, strict=True):
@@ -37,6 +44,10 @@ class Work(NamedTuple):
                 buffer.data.add_(gradient)
             elif weight is not None:
                 torch.autograd.backward(weight, gradient)
+
+
+def versions(operands: Arrays) -> list[tuple[Tensor, int]]:
+    return [(x, x._version) for x in operands if x is not None and not x.is_inference()]
 
 
 class Queue:
@@ -60,7 +71,10 @@ class Queue:
 
 
 def queue_of(layer: Any) -> Queue | None:
-    if (queue := layer._postponed) is None or not torch.is_grad_enabled():
+    if (queue := layer._postponed) is None:
+        return None
+    training = torch.is_grad_enabled()
+    if not training and (torch.compiler.is_compiling() or not _checkpoints.will_replay()):
         return None
     ddp = DistributedDataParallel._active_ddp_module and not layer.fuse_wgrad_accumulation
     if ddp or layer._is_fsdp_managed_module:
@@ -68,7 +82,7 @@ def queue_of(layer: Any) -> Queue | None:
             f"{'DDP' if ddp else 'FSDP'} reduces gradients during backward, and would miss those "
             "of delay_wgrad_compute=True; leave it False"
         )
-    return queue  # type: ignore[no-any-return]
+    return queue if training else None
 
 
 _queues: weakref.WeakSet[Queue] = weakref.WeakSet()

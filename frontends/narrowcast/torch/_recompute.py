@@ -11,9 +11,14 @@ from torch import Tensor
 from torch.utils import checkpoint as stock
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from narrowcast.torch import _context, _seeds
 from narrowcast.torch._collectives import as_group
-from narrowcast.torch._host import HOST
+from narrowcast.torch._host import HOST, default_device
 from narrowcast.torch._random import CudaRNGStatesTracker
+from narrowcast.torch._upload import is_capturing
+from narrowcast_core.checks import UnsupportedError
+
+_TENSOR = object()
 
 
 @contextlib.contextmanager
@@ -65,6 +70,24 @@ def _shared_out(x: Any, group: Any) -> Any:
     return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
 
 
+@contextlib.contextmanager
+def _drawing_nothing(device: torch.device) -> Iterator[None]:
+    generator = _seeds.generator_of(device)
+    before = generator.get_state()
+    yield
+    if not torch.equal(generator.get_state(), before):
+        raise UnsupportedError(
+            "a checkpoint inside a graphed callable cannot draw random numbers, for dropout or "
+            "stochastic rounding: its recomputation would get others. Drop one of the two"
+        )
+
+
+def _device_of(tensors: list[Tensor]) -> torch.device:
+    """PyTorch restores the generators of the arguments' devices only."""
+    usual = default_device() if torch.cuda.is_initialized() else torch.device("cpu")
+    return next((x.device for x in tensors if not x.is_cpu), usual)
+
+
 def _is_frozen(function: Any) -> bool:
     module = isinstance(function, torch.nn.Module)
     return module and not any(weight.requires_grad for weight in function.parameters())
@@ -102,28 +125,53 @@ def checkpoint(
         return stock.checkpoint(bound, *args, use_reentrant=False, **options)
     if not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
         return function(*args, **kwargs)  # No backward pass will come, not even an outer one's.
-    leaves, given = tree_flatten((args, kwargs))
-    results: list[Any] = []
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    tensors, rest = (
-        [leaves[i] for i in places],
-        [None if i in places else x for i, x in enumerate(leaves)],
+    return _eagerly(  # type: ignore[no-any-return]
+        function,
+        [(args, kwargs)],
+        use_reentrant and not _context.is_graphed(),
+        functools.partial(_shared_out, group=tp_group) if distribute_saved_activations else None,
+        get_rng_state_tracker and get_rng_state_tracker(),
+        context_fn,
+        options,
     )
+
+
+@functools.partial(torch.compiler.disable, recursive=False)  # type: ignore[untyped-decorator]
+def _eagerly(
+    function: Callable[..., Any],
+    originals: list[Any],
+    reentrant: bool,
+    sharing: Any,
+    tracker: Any,
+    context_fn: Any,
+    options: dict[str, Any],
+) -> Any:
+    """The first run takes `originals`, and may change them. Later ones get them as they were."""
+    leaves, given = tree_flatten(originals[0])
+    tensors = [x for x in leaves if isinstance(x, Tensor)]
+    rest = [_TENSOR if isinstance(x, Tensor) else x for x in leaves]
+    results: list[Any] = []
+    plain = not any(x.requires_grad for x in tensors)
+    args, kwargs = originals[0]
+    if plain and _is_frozen(function):
+        return function(*args, **kwargs)
     # A reentrant checkpoint has a backward pass only if an argument needs one.
-    cued = use_reentrant and not any(x.requires_grad for x in tensors) and not _is_frozen(function)
-    cue = torch.zeros((), device="cpu", requires_grad=cued)
+    cue = torch.empty(0, device=_device_of(tensors), requires_grad=reentrant and plain)
 
     def flat(cue: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
-        found = dict(zip(places, tensors, strict=True))
-        positional, named = tree_unflatten([found.get(i, x) for i, x in enumerate(rest)], given)
+        found = iter(tensors)
+        filled = [next(found) if x is _TENSOR else x for x in rest]
+        positional, named = originals.pop() if originals else tree_unflatten(filled, given)
         outputs, structure = tree_flatten(function(*positional, **named))
         results[:] = [structure]
         return cue.clone(), *outputs
 
-    contexts = context_fn() if use_reentrant else stock.noop_context_fn()
-    options |= {} if use_reentrant else {"context_fn": context_fn}
-    run = _replayable(flat, get_rng_state_tracker and get_rng_state_tracker(), contexts)
-    first = args[0] if args else None
-    with _shared_out(first, tp_group) if distribute_saved_activations else contextlib.nullcontext():
-        _, *outputs = stock.checkpoint(run, cue, *tensors, use_reentrant=use_reentrant, **options)
+    run = _replayable(flat, tracker, context_fn() if reentrant else stock.noop_context_fn())
+    options |= {} if reentrant else {"context_fn": context_fn}
+    with contextlib.ExitStack() as around:
+        if sharing:
+            around.enter_context(sharing(args[0] if args else None))
+        if _context.is_graphed() and not is_capturing(cue.device):  # A trial run comes first.
+            around.enter_context(_drawing_nothing(cue.device))
+        _, *outputs = stock.checkpoint(run, cue, *tensors, use_reentrant=reentrant, **options)
     return tree_unflatten(outputs, results[0])

@@ -19,6 +19,16 @@ def upload(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> T
     return (host.pin_memory() if device.type == "cuda" else host).to(device, non_blocking=True)
 
 
+_tables: dict[tuple[str, torch.dtype], Tensor] = {}
+
+
+def table(values: Sequence[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """For the few fixed lists. They stay in pinned memory, which a graph reads at each replay."""
+    if (key := (repr(values), dtype)) not in _tables:
+        _tables[key] = torch.tensor(values, dtype=dtype, device="cpu").pin_memory()
+    return _tables[key].to(device, non_blocking=True)
+
+
 class Mirror:
     """A list on a device. It is sent again, to new memory, only when it has changed.
 

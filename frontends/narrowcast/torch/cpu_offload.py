@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _kept
+from narrowcast.torch import _checkpoints, _kept
 from narrowcast.torch._host import default_device
 from narrowcast_core.checks import check_flag, check_integer
 
@@ -16,6 +16,8 @@ __all__ = ["get_cpu_offload_context", "mark_not_offload"]
 
 _SMALLEST = 4096
 """Bytes. Less is not worth a copy's launch."""
+_LEAST_SHARE = 1 / 8
+"""A smaller part of its memory is a slice of what someone holds, such as a batch of a data set."""
 
 
 def mark_not_offload(*tensors: Tensor | None) -> None:
@@ -31,6 +33,8 @@ class _Memory:
         self.there: Tensor | None = x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
         self.here: Tensor | None = None
         self._done: Any = None
+        self.used = 0
+        """The bytes of the saved tensors."""
 
     def _copy(self, target: Tensor, source: Tensor, stream: Any) -> None:
         if stream is None:
@@ -50,8 +54,14 @@ class _Memory:
     def __del__(self) -> None:
         self.wait()  # The allocator is about to reuse what the copy reads or writes.
 
+    def is_whole(self) -> bool:
+        """FSDP frees a parameter's memory behind its views, and fills it again for backward."""
+        return self.there is not None and self.there.untyped_storage().nbytes() == len(self.there)
+
     def offload(self, stream: Any) -> None:
-        if self.here is None and self.there is not None:
+        if self.here is None and self.there is not None and self.is_whole():
+            if self.used < _LEAST_SHARE * len(self.there):
+                return
             pinned = stream is not None
             self.here = torch.empty_like(self.there, device="cpu", pin_memory=pinned)
             self._copy(self.here, self.there, stream)
@@ -109,8 +119,10 @@ class _Layer:
         if not plain or x.device.type != self._device or x.nbytes < _SMALLEST or _kept.is_kept(x):
             return _Saved(x, None, None)
         address = x.untyped_storage().data_ptr()
-        memory = self._memories.get(address) or _Memory(x)
-        self._memories[address] = memory
+        memory = self._memories.get(address)
+        if memory is None or self.started:  # It may have been freed, and its address reused.
+            memory = self._memories[address] = _Memory(x)
+        memory.used += x.nbytes
         self._saved.add(saved := _Saved(x, memory, self._stream))
         return saved
 
@@ -126,13 +138,18 @@ class _Layer:
 
     def release(self) -> None:
         for saved in self._saved:
-            if saved.memory and saved.memory.here is not None:
+            memory = saved.memory
+            if memory and memory.here is not None and (memory.there is None or memory.is_whole()):
                 saved.let_go()
-                saved.memory.release()
+                memory.release()
 
     def reload(self) -> None:
         for memory in reversed(self._moving()):  # Backward wants the last first.
             memory.reload(self._stream)
+
+
+def _is_recomputing() -> bool:
+    return _checkpoints.replayed() is not None
 
 
 class _Offloader:
@@ -141,39 +158,52 @@ class _Offloader:
 
     def __init__(self, count: int, total: int, manual: bool, stream: Any) -> None:
         self._count, self._total, self._manual = count, total, manual
-        self._stream = stream or (torch.cuda.Stream() if torch.cuda.is_available() else None)
+        self._stream = stream
         self._layers: list[_Layer] = []
         """Those of the latest forward pass."""
         self._hooks: Any = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a model that holds it starts afresh, with a stream of its own."""
+        return _Offloader, (self._count, self._total, self._manual, None)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __enter__(self) -> None:
         if self._hooks is not None:
             raise RuntimeError("this offload context is already open; wrap each layer in it once")
+        self._hooks = contextlib.nullcontext()
+        if _is_recomputing():
+            return
+        if self._stream is None and torch.cuda.is_available():  # Now the device has been chosen.
+            self._stream = torch.cuda.Stream()
         if len(self._layers) == self._total:
             self._layers = []
         index, resident = len(self._layers), self._total - self._count
         if not self._manual and index >= resident:
             self._layers[index - resident].release()
         self._layers.append(layer := _Layer(self._stream))
-        self._hooks = contextlib.nullcontext()
-        if index < self._count:
+        if index < self._count and not _checkpoints.hooked():  # A checkpoint around it saves less.
             self._hooks = torch.autograd.graph.saved_tensors_hooks(layer.pack, _Saved.unpack)
         self._hooks.__enter__()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __exit__(self, kind: Any, *error: Any) -> None:
         hooks, self._hooks = self._hooks, None
         hooks.__exit__(kind, *error)
+        if _is_recomputing():  # Which a checkpoint ends with an exception.
+            return
         if kind is not None:
             self._layers = []
         elif not self._manual:
             self._layers[-1].offload()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def sync(self, x: Tensor) -> Tensor:
         """As this layer's backward pass begins, the one after it has made room for another."""
         if not isinstance(x, Tensor):
             raise TypeError(f"sync takes one tensor of the layer's output; got {type(x).__name__}")
         index = len(self._layers) - (self._total - self._count)
-        if not self._manual and x.requires_grad and 0 <= index < self._count:
+        if not self._manual and x.grad_fn and 0 <= index < self._count and not _is_recomputing():
             layer = self._layers[index]
             x.register_hook(lambda _: layer.reload())
         return x

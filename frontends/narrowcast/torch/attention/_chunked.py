@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from narrowcast.torch._context import is_graphed
 from narrowcast.torch.attention import _ops
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast_core.attention import plain
@@ -103,4 +104,6 @@ def attend(call: Call, x: Operands) -> Result:
     drop = functools.partial(torch.nn.functional.dropout, p=call.dropout)
     if x.query.shape[1] <= plain.CHUNK:
         return plain.attend(ARITHMETIC, call, x, drop)
+    if call.dropout and is_graphed():
+        return _joined(call, x, drop, _chunk)
     return _joined(call, x, drop, functools.partial(checkpoint, _chunk, use_reentrant=False))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from narrowcast.torch._context import is_graphed
 from narrowcast.torch._host import dtype_name, resolve_device
 from narrowcast.torch.attention import _context, _inputs, _kernels
 from narrowcast.torch.attention._parallel import Parallel
@@ -222,7 +223,8 @@ class DotProductAttention(Parallel):
                 attend = functools.partial(_context.attend, cp, after)
             seed = self._seed(q.device) if call.dropout else None
             kernel, call = _context.choose(cp, call, q.device, seed is not None)
-            if checkpoint_core_attention and torch.is_grad_enabled():
+            recomputes = checkpoint_core_attention and not (call.dropout and is_graphed())
+            if recomputes and torch.is_grad_enabled():
                 attend = functools.partial(checkpoint, attend, use_reentrant=False)
             out, largest = attend(kernel, call, x, sides, seed)
         out = out.transpose(0, 1) if layout == "sbhd" else out[0] if layout == "thd" else out
