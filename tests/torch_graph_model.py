@@ -27,6 +27,7 @@ class Graph(TorchDispatchMode):
         return results
 
     @torch.no_grad()
+    @torch.autocast("cpu", enabled=False)
     def replay(self):
         self.replays += 1
         for function, args, kwargs, results in self.steps:

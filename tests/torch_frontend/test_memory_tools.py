@@ -11,7 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import narrowcast.torch as te
 import ranks
+import torch_graph_model
 from narrowcast.recipe import DelayedScaling
+from narrowcast.torch import _capture
 from support import RECIPES
 from torch_parallel_support import context, pair
 from torch_support import DEVICE, assert_equal, history, linear, mlp, quantized, randn, scales
@@ -334,6 +336,16 @@ def on_two_ranks():
     model.forward = functools.partial(te.checkpoint, model[0])
     with pytest.raises(ValueError, match="DDP reduces gradients during backward"):
         DistributedDataParallel(model)(randn(4, 24))
+
+    # Graphed, with the autocast inside: each rank's amaxes still reach the other.
+    _capture.Capturer = torch_graph_model.Capturer
+    layer, x = linear(), torch.full((4, 24), 2.0 + 2 * dist.get_rank())
+    model = torch.nn.Sequential(layer)
+    model.forward = quantized("delayed")(layer)
+    te.make_graphed_callables(model, (x,), 1)(x).sum().backward()
+    assert scales(layer)[0] == 112
+    with pytest.raises(ValueError, match="would skip DDP's reduction"):
+        te.make_graphed_callables(DistributedDataParallel(linear()), (x,))
 
     del layers, layer, model
     layer = linear()

@@ -141,7 +141,7 @@ class Pass:
             self.gradients = list(found)
         self.retained = outputs if retain else None
         """Keeps the saved tensors' memory from the graphs that are captured later."""
-        self.outputs = [x.detach() for x in self.outputs]
+        self.outputs = [x.data for x in self.outputs]  # A returned bias keeps its own version.
         self.results = [... if isinstance(x, Tensor) else x for x in self.results]
 
     def _reduction(self, scope: _context.Scope) -> Reduction | None:

@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from narrowcast.torch import _checkpoints
 from narrowcast.torch._delayed import Backward
 from narrowcast.torch._host import write_back
+from narrowcast.torch._leaves import leaves_behind
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Arrays
 
@@ -89,7 +90,8 @@ _queues: weakref.WeakSet[Queue] = weakref.WeakSet()
 
 
 def _check_step(optimizer: Any, *_: Any) -> None:
-    waiting = {id(w) for queue in _queues for _, work in queue._waiting for w in work.weights}
+    owed = (w for queue in _queues for _, work in queue._waiting for w in work.weights)
+    waiting = {id(w) for w in leaves_behind(owed)}  # A weight may be a DTensor's local part.
     if waiting and any(id(p) in waiting for each in optimizer.param_groups for p in each["params"]):
         raise RuntimeError(
             "a layer with delay_wgrad_compute=True still owes a weight's gradient; call its "

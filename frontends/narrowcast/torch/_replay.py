@@ -178,6 +178,11 @@ class Graphed:
     def samples(self) -> tuple[Any, dict[str, Any]]:
         return tree_unflatten(self.leaves, self._structure)  # type: ignore[no-any-return]
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Trainers read a module's arguments from its `forward`."""
+        return inspect.signature(self.eager)
+
     def note_contents(self) -> None:
         self._contents = [_contents(layer) for layer in self.layers]
 

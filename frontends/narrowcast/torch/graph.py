@@ -17,6 +17,7 @@ from narrowcast.torch._autocast import autocast, get_default_recipe
 from narrowcast.torch._capture import Pass
 from narrowcast.torch._convert.binding import binding_of
 from narrowcast.torch._host import default_device
+from narrowcast.torch._leaves import leaves_behind
 from narrowcast.torch._replay import FIRST, Family, Graphed, Pool
 from narrowcast.torch.attention.inference import InferenceParams
 from narrowcast.torch.module._microbatches import Microbatched
@@ -133,19 +134,14 @@ def _run(graphed: list[Graphed], first: bool | None, context: Any, retain: bool)
 
 def _check_reached(each: Graphed, run: Pass) -> None:
     """The backward graph has gradients for the arguments and the module's parameters alone."""
-    known, nodes = {id(x) for x in (*each.surface, TICKET)}, [x.grad_fn for x in run.outputs]
-    seen: set[Any] = {None}
-    while nodes:
-        if (node := nodes.pop()) not in seen:
-            seen.add(node)
-            nodes += [following for following, _ in node.next_functions]  # type: ignore[union-attr]
-            leaf = getattr(node, "variable", None)
-            if isinstance(leaf, Tensor) and leaf.numel() and id(leaf) not in known:
-                raise ValueError(
-                    f"callable {each.index} trains a tensor of shape {tuple(leaf.shape)} that "
-                    "would get no gradient from its graph; graph a module that has it as a "
-                    "parameter, or pass it as an argument on the GPU"
-                )
+    known = {id(x) for x in (*each.surface, TICKET)}
+    for leaf in leaves_behind(run.outputs):
+        if leaf.numel() and id(leaf) not in known:
+            raise ValueError(
+                f"callable {each.index} trains a tensor of shape {tuple(leaf.shape)} that would "
+                "get no gradient from its graph; graph a module that has it as a parameter, or "
+                "pass it as an argument on the GPU"
+            )
 
 
 def _check_used(each: Graphed, run: Pass) -> None:
