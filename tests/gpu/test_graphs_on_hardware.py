@@ -102,3 +102,16 @@ def test_offload_frees_memory_and_never_waits():
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert held[3] < 0.6 * held[1]
+
+
+def test_arguments_on_the_cpu_are_fixed_and_a_shared_pool_is_watched():
+    import narrowcast.torch as te
+    from torch_support import randn
+
+    x, pool = randn(16, 32, grad=True), torch.cuda.graph_pool_handle()
+    scaled = te.make_graphed_callables(torch.mul, (x, torch.tensor(2.0)), pool=pool)
+    squashed = te.make_graphed_callables(torch.tanh, (x,), pool=pool)
+    with pytest.raises(ValueError, match="fixed to the sample's values"):
+        scaled(x, torch.tensor(3.0))
+    with pytest.raises(RuntimeError, match="has been overwritten"):
+        squashed(scaled(x, torch.tensor(2.0))).sum().backward()

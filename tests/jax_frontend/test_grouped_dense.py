@@ -186,6 +186,19 @@ def test_the_mlp_is_two_products_around_a_weighted_activation():
 
 
 @pytest.mark.backend
+def test_a_policy_keeps_the_codes_by_name():
+    q, sizes = (sets("current", 2),) * 2, jnp.array([3, 17])
+    kernels, names = (normal(2, K, 2, 16), normal(2, 16, K)), te.SAVED_NAMES
+
+    def mlp(x, kernels):
+        return grouped_mlp(x, kernels, sizes, quantizer_sets=q)
+
+    keeping = jax.checkpoint(mlp, policy=jax.checkpoint_policies.save_only_these_names(*names))
+    programs = (jax.make_jaxpr(step(f))(X[:24], X[:24], kernels) for f in (mlp, keeping))
+    plain, kept = (str(program).count("name=_run") for program in programs)
+    assert kept == plain + 1  # Only the table of the groups is made again.
+
+
 def test_the_results_dtype():
     x = jnp.asarray(X, jnp.bfloat16)
     assert jax.eval_shape(lambda: grouped_dense(x, W, SIZES)).dtype == jnp.bfloat16

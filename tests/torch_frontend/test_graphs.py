@@ -238,3 +238,14 @@ def test_what_a_replay_would_get_wrong_is_refused(graphs):
         (frozen(x) * gain + frozen(2 * x)).sum().backward()
     frozen.reset()
     assert_equal(frozen(x[:2]), x[:2].tanh())
+
+
+def test_backward_is_captured_outside_torch_autocast(graphs):
+    def exact(x):
+        with torch.autocast(DEVICE.type, enabled=False):
+            return x @ x
+
+    x = randn(8, 8, grad=True)
+    with torch.autocast(DEVICE.type, cache_enabled=False):
+        results = te.make_graphed_callables(exact, (x,), 1)(x), exact(x)
+    assert_equal(*(torch.autograd.grad(y.square().sum(), x) for y in results))

@@ -58,7 +58,7 @@ class Capturer:
 
 
 def _rule(scope: _context.Scope) -> History | None:
-    plan = scope.recipe and scope.recipe.plan()
+    plan = scope.recipe.plan() if scope.recipe else None
     return plan.history if plan and plan.delayed else None
 
 
@@ -130,8 +130,9 @@ class Pass:
         outputs = [x for x in self.outputs if x.requires_grad]
         self._given = [torch.zeros_like(x) for x in outputs]
         if outputs and self._wanted:
+            plain = torch.autocast(outputs[0].device.type, enabled=False)  # As in a training step.
             try:
-                with context as graph, self._pending.held():
+                with context as graph, self._pending.held(), plain:
                     found = torch.autograd.grad(
                         outputs, self._wanted, self._given, retain, allow_unused=True
                     )

@@ -125,7 +125,7 @@ def checkpoint(
         return stock.checkpoint(bound, *args, use_reentrant=False, **options)
     if not torch.is_grad_enabled() and torch._C._is_fwd_grad_enabled():
         return function(*args, **kwargs)  # No backward pass will come, not even an outer one's.
-    return _eagerly(  # type: ignore[no-any-return]
+    return _eagerly(
         function,
         [(args, kwargs)],
         use_reentrant and not _context.is_graphed(),
@@ -136,7 +136,7 @@ def checkpoint(
     )
 
 
-@functools.partial(torch.compiler.disable, recursive=False)  # type: ignore[untyped-decorator]
+@functools.partial(torch.compiler.disable, recursive=False)
 def _eagerly(
     function: Callable[..., Any],
     originals: list[Any],
