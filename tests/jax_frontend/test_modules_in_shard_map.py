@@ -156,3 +156,12 @@ def test_shards_that_do_not_fit_are_an_error(mesh, module, split, rows, options,
     mapped = jax.shard_map(apply, in_specs=(specs, rows), out_specs=rows)
     with pytest.raises(ValueError, match=message):
         on(mesh, jax.eval_shape, mapped, filled(module, X), X)
+
+
+def test_vmap_cannot_stand_for_the_devices_of_a_sequence():
+    attention = te.flax.MultiHeadAttention(4, 4, enable_sequence_parallel=True)
+    with (
+        sharding.global_shard_guard(MeshResource(tpsp_resource="model")),
+        pytest.raises(ValueError, match="vmap has bound 'model'"),
+    ):
+        jax.eval_shape(jax.vmap(lambda x: attention.init(KEY, x), axis_name="model"), X[:, None])

@@ -109,7 +109,7 @@ class DenseGeneral(Layer):
         axes = tuple(axis % x.ndim for axis in axes)
         rows = shards.tensor_group(self._split == ROW)
         own = self._bind(self._parts(*(x.shape[axis] * shards.count(rows) for axis in axes)))
-        scatters = shards.sequence_group(self.collective_op_set != noop_collective_op_set)
+        scatters = rows and shards.sequence_group(self.collective_op_set != noop_collective_op_set)
         terms = None if scatters else rows
         y = dense(
             x,

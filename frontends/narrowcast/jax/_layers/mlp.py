@@ -181,7 +181,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
 
     def _kernel_axes(self) -> tuple[Axes, Axes]:
         """Inside `shard_map`, they tell the products which of their axes is split."""
-        first, second = self.kernel_axes_1, self.kernel_axes_2
+        first, second = self.kernel_axes_1 or (), self.kernel_axes_2 or ()
         if shards.tensor_group() is None:
             return first, second
         return (*(*first, None, None)[:2], axes.TENSOR), (axes.TENSOR, *second[1:])

@@ -235,9 +235,8 @@ class MultiHeadAttention(Layer):
 
     def _on_shards(self, x: Array, memory: Array, decoding: bool) -> Array:
         """Checks how `shard_map` has split the inputs, and returns `x`."""
-        if (group := shards.tensor_group()) is None:
-            return x
-        if not shards.sequence_group(self.enable_sequence_parallel):
+        by_sequence = shards.sequence_group(self.enable_sequence_parallel)
+        if not by_sequence and (group := shards.tensor_group()):
             way_out = "set enable_sequence_parallel=True, and name that axis as tpsp_resource"
             for name, given in ("the input", x), ("the keys' input", memory):
                 shards.check_whole(name, given, group, way_out)
@@ -245,7 +244,7 @@ class MultiHeadAttention(Layer):
             return (
                 x if self.return_layernorm_output else _partition.vary(x, frozenset({group.name}))
             )
-        if decoding:
+        if by_sequence and decoding:
             raise ValueError(
                 "inside shard_map, a sequence that is split takes no KV cache or query_offset; "
                 "decode with enable_sequence_parallel=False, which has the same parameters"

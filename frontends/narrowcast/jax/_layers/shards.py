@@ -12,7 +12,7 @@ from jax import lax
 
 from narrowcast.jax import _partition
 from narrowcast.jax._layers.base import Parameter
-from narrowcast.jax._mesh import global_mesh_resource, tensor_axes
+from narrowcast.jax._mesh import bound_size, global_mesh_resource, tensor_axes
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array
 from narrowcast_core.layers.transformer import Heads
@@ -28,8 +28,15 @@ def tensor_group(sharded: bool = True) -> Group | None:
 
 def sequence_group(sequence_parallel: bool) -> Group | None:
     """The same, if it also splits the tokens between the products."""
-    group = tensor_group(sequence_parallel)
-    return group if group and group.name == global_mesh_resource().tpsp_resource else None
+    name = global_mesh_resource().tpsp_resource if sequence_parallel else None
+    if bound_size(name) < 2:
+        return None
+    if name not in jax.sharding.get_abstract_mesh().manual_axes:
+        raise ValueError(
+            f"sequence parallelism runs along a mesh axis, but vmap has bound {name!r}, so each "
+            "part would see only its own tokens; use shard_map, or give vmap another axis_name"
+        )
+    return tensor_group()
 
 
 def count(group: Group | None) -> int:
