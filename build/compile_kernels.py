@@ -192,7 +192,7 @@ def _microscaling_cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, 
             yield f"{name}, arranged", Quantize(*pair), (MATRIX, None, None, None, None)
             sides = *fprop.lhs.stored(SIZE, SIZE), *fprop.rhs.stored(SIZE, SIZE)
             yield f"{name}, arranged", Matmul(fprop, "bfloat16"), (*sides, None, None)
-    if here._any_layout:
+    if here._turns(RECIPES["current"].plan()):
         turned = arranged(Turned, Cast("e4m3"))
         op = Matmul(Product(turned, turned), "float32")
         yield "turned", op, (*turned.stored(SIZE, SIZE) * 2, None, None)

@@ -12,7 +12,7 @@ import numpy as np
 
 from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.arranged import arranged
-from narrowcast_core.capabilities import ARCHITECTURES, dotted
+from narrowcast_core.capabilities import ARCHITECTURES, dotted, microscaling
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.ops.dequantize import values
@@ -28,6 +28,8 @@ TOLERANCE = 1e-2
 """Relative L2. Rounding to bfloat16 gives 2e-3, and one misplaced scale in a hundred 1e-1."""
 _M, _N, _K = 272, 144, 288
 """More than a tile of scales each way, and no whole number of them."""
+_FEW = 24
+"""A width that a BLAS leaves to the Triton product, and rows that get a tile of their own."""
 
 
 class MismatchError(RuntimeError):
@@ -49,11 +51,11 @@ class _Trial:
     def expected(self, op: Op, arrays: Arrays) -> Arrays:
         return self._compiled(functools.partial(op.reference, self._host))(arrays)  # type: ignore[no-any-return]
 
-    def matrix(self, *shape: int) -> Array:
+    def matrix(self, *shape: int, dtype: str = "bfloat16", transposed: bool = False) -> Array:
         """Each run of 16 values has a size of its own, so that a misplaced scale shows."""
         sizes = 2.0 ** self._random.integers(-3, 4, (*shape[:-1], shape[-1] // 16, 1))
-        x = self._random.standard_normal((*sizes.shape[:-1], 16)) * sizes
-        return self._make(x.reshape(shape).astype(np.float32), "bfloat16")
+        x = (self._random.standard_normal((*sizes.shape[:-1], 16)) * sizes).reshape(shape)
+        return self._make((x.T if transposed else x).astype(np.float32, order="C"), dtype)
 
     def compare(self, what: str, got: Array, want: Array, tolerance: float) -> None:
         got, want = (self._host.astype(x, "float32") for x in (got, want))
@@ -62,22 +64,30 @@ class _Trial:
             raise MismatchError(f"{what} has a relative error of {error:.2g}, over {tolerance:g}")
 
     def run(self, op: Op, *arrays: Array) -> None:
-        got, want = self._host.run(op, *arrays)[0], self.expected(op, arrays)[0]
-        self.compare(type(op).__name__, got, want, TOLERANCE)
+        want = self.expected(op, arrays)[0]  # First, since the op may add to an operand.
+        self.compare(type(op).__name__, self._host.run(op, *arrays)[0], want, TOLERANCE)
 
-    def side(self, cast: Cast, rows: int) -> Arrays:
-        host, op = self._host, Quantize(cast.standalone(), None)
-        given = self.matrix(*((_K, rows) if cast.turned else (rows, _K))), None, None, None, None
-        op = Quantize(arranged(Cast, op.casts[0]), None) if cast.turned else op
-        got, want = host.run(op, *given)[:3], self.expected(op, given)[:3]
+    def side(self, cast: Cast, rows: int, second: bool = False) -> Arrays:
+        """An operand, as a quantizer's first copy or its second."""
+        host, made = self._host, cast.standalone()
+        if cast.turned:
+            made, second = arranged(Cast, made), False
+        op = Quantize(None, made) if second else Quantize(made, None)
+        given = self.matrix(rows, _K, transposed=second or cast.turned), None, None, None, None
+        copy = slice(3, 6) if second else slice(3)
+        got, want = host.run(op, *given)[copy], self.expected(op, given)[copy]
         decode = self._compiled(functools.partial(values, host, cast))
         self.compare("Quantize", decode(*got), decode(*want), 0)
         return got
 
     def dense(self, product: Product) -> None:
-        sides = *self.side(product.lhs, _M), *self.side(product.rhs, _N)
-        self.run(Matmul(product, "bfloat16"), *sides, self.matrix(_N), None)
-        self.run(Matmul(product, "float32"), *sides, None, None)
+        lhs, rhs = self.side(product.lhs, _M), self.side(product.rhs, _N, second=True)
+        self.run(op := Matmul(product, "bfloat16"), *lhs, *rhs, self.matrix(_N), None)
+        self.run(Matmul(product, "float32"), *lhs, *rhs, None, self.matrix(_M, _N, dtype="float32"))
+        if microscaling(product):
+            narrow = self.side(product.rhs, _FEW, second=True)
+            for side in lhs, self.side(product.lhs, _FEW):
+                self.run(op, *side, *narrow, None, None)
 
     def grouped(self, product: Product) -> None:
         host, x, unused = self._host, self.matrix(_M, _K), (None,) * 4

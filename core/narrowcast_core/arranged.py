@@ -7,7 +7,7 @@ shown to users has the plain layout.
 from dataclasses import fields
 from typing import TypeVar
 
-from narrowcast_core.cast import Cast, round_up
+from narrowcast_core.cast import Cast, block_grid, round_up
 from narrowcast_core.host import Array, Host, Spec, Specs
 
 TILE_ROWS, TILE_COLS = 128, 4
@@ -52,6 +52,12 @@ def swizzle(host: Host, scale: Array) -> Array:
     rows, cols = swizzled_shape(*scale.shape)
     tiles = host.pad(scale, rows, cols).reshape(rows // TILE_ROWS, 4, 32, cols // TILE_COLS, 4)
     return tiles.swapaxes(1, 3).reshape(rows, cols)
+
+
+def plain_scales(cast: Cast, scale: Array, rows: int, width: int) -> Array:
+    """Those of a `[rows, width]` matrix, as any other Cast stores them."""
+    down, across = block_grid(cast.block, rows, width)
+    return unswizzle(scale)[:down, :across] if cast.swizzled else scale
 
 
 def unswizzle(scale: Array) -> Array:

@@ -174,9 +174,14 @@ class Capabilities:
     def _fnuz(self) -> bool:
         return self.arch in ARCHITECTURES and ARCHITECTURES[self.arch].fp8 == _FNUZ
 
-    @property
-    def _any_layout(self) -> bool:
-        return self.arch in ARCHITECTURES and ARCHITECTURES[self.arch].any_layout
+    def _turns(self, *plans: Plan) -> bool:
+        """Whether a layer can do with fewer copies. No emulated product reads one turned."""
+        products = [product for plan in plans for product in plan.products()]
+        return (
+            ARCHITECTURES.get(self.arch, Architecture()).any_layout
+            and any((0, 0) in (product.lhs.block, product.rhs.block) for product in products)
+            and not any(emulation_reason(self.arch, product) for product in products)
+        )
 
     def _swizzled(self, plan: Plan) -> Plan:
         """With the scales of each row's own blocks written as this chip's BLAS reads them."""

@@ -59,15 +59,19 @@ if dispatcher.name == "cuda":
     from narrowcast_backends.cuda import cublaslt
     from narrowcast_backends.cuda.gemm import Problem, Scale
 
+    version = cublaslt.version
     for label, name, mode, options in (
         ("nvfp4", "e2m1", Scale.VEC16_UE4M3, {"factors": True}),
         ("mxfp8", "e4m3", Scale.VEC32_UE8M0, {}),
         ("turned", "e4m3", Scale.TENSOR, {"turned": (True, True)}),
         ("decoded", "bfloat16", Scale.NONE, {}),
+        ("12.8.3", "e5m2", Scale.VEC32_UE8M0, {}),
     ):
         say("begin", label=label)
+        cublaslt.version = (lambda: (12, 8, 3)) if label == "12.8.3" else version
         problem = Problem(96, 48, 512, name, name, mode, mode, "bfloat16", *[False] * 3, **options)
         cublaslt.plan(problem, 1, 0)(STREAM, *range(4096, 4096 * 9, 4096))
+    cublaslt.version = version
 for rows in 256, 77:
     product(f"refused, {rows} rows", block.fprop, rows - rows % 8, 1008, "bfloat16")
 say("begin", label="end")

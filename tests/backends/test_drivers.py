@@ -135,6 +135,7 @@ def test_cublaslt_descriptors_for_microscaling_and_other_layouts(calls):
     assert (fp4["A"], fp4["B"]) == ([address(2), 33, 512, 48, 512], [address(0), 33, 512, 96, 512])
     assert (fp4["alpha"], fp4["beta"]) == (address(7), address(7) + 16)
     assert (mx["attributes"], mx["alpha"]) == (scales | {"3": 1, "31": 2, "32": 2}, 1)
+    assert calls["12.8.3"][0]["attributes"] == mx["attributes"] | {"14": 1}
     # A is [n, k] as it lies, and B, [m, k], is to be transposed.
     assert turned["attributes"] == scales | {"4": 1}
     assert (turned["A"][2:], turned["B"][2:]) == ([48, 512, 48], [96, 512, 96])

@@ -146,7 +146,7 @@ def test_a_chip_that_takes_any_layout_gets_one_copy():
 @pytest.mark.parametrize("rows", [16384, 96, 1001])
 @pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "block"])
 def test_each_call_keeps_to_cublas_documented_constraints(name, rows):
-    """Its manual's "1D Block Scaling" and "Tensor Core Usage" sections, and cublasLt.h."""
+    """Its manual's "1D Block Scaling Factors Layout" and "Tensor Core Usage", and cublasLt.h."""
     program = steps("sm100", name, rows)
     specs, calls = (
         [*program.operands, *program.fresh],
@@ -177,6 +177,69 @@ def test_a_first_use_that_gives_wrong_numbers_raises(monkeypatch):
         for _ in range(2):
             with pytest.raises(first_use.MismatchError, match=r"on sm103 \(triton 3.*Matmul has a"):
                 step(linear(), "mxfp8", randn(8, 24))
+
+
+def test_the_first_use_also_tries_what_the_blas_leaves_to_triton(monkeypatch):
+    from narrowcast_backends import interpreter
+    from torch_support import linear, quantized, randn
+
+    scaled = interpreter._scaled
+    monkeypatch.setattr(interpreter, "_scaled", lambda *given: 2 * scaled(*given))
+    with dispatch.using(dispatch.Dispatcher("cuda", "sm103")), quantized("mxfp8"):  # noqa: SIM117
+        with torch.no_grad(), pytest.raises(first_use.MismatchError, match="error of 3, over"):
+            linear()(randn(8, 24))
+
+
+def on_blackwell_and_off(run, backend="reference"):
+    for dispatcher in dispatch.Dispatcher(backend, "sm100"), dispatch.Dispatcher("reference", None):
+        torch.manual_seed(0)
+        with dispatch.using(dispatcher):
+            found = run()
+        yield found
+
+
+@pytest.mark.parametrize("name", ["mxfp8", "nvfp4", "current"])
+@pytest.mark.parametrize("dx", [True, False])
+def test_an_inspection_does_not_depend_on_the_layout(name, dx):
+    import narrowcast.torch as te
+    from inspection_support import by_label
+    from torch_support import linear, quantized, randn
+
+    def run():
+        with te.Inspector(layer := linear(64, 48)) as inspector:
+            with quantized(name):
+                y = layer(randn(32, 64, grad=dx))
+            y.backward(randn(32, 48))
+        rows = by_label(inspector.report).items()
+        return {(*key, row.format): row.error or 0 for key, row in rows}
+
+    got, want = on_blackwell_and_off(run)
+    assert got == pytest.approx(want, rel=1e-5)
+
+
+def test_a_backward_pass_may_want_only_the_second_weights_gradient():
+    import narrowcast.torch as te
+    from torch_support import quantized, randn
+
+    def run():
+        a, b = (te.ops.BasicLinear(32, 32, accumulate_into_main_grad=True) for _ in range(2))
+        a.weight.main_grad, b.weight.main_grad = torch.zeros(2, 32, 32)
+        with quantized("current"):
+            y = te.ops.Sequential(a, te.ops.GELU(), b)(randn(32, 32))
+        y.backward(randn(32, 32), inputs=[b.weight])
+        return b.weight.main_grad
+
+    torch.testing.assert_close(*on_blackwell_and_off(run))
+
+
+def test_an_emulated_product_is_given_nothing_turned():
+    from narrowcast_core.plan import Plan, Product
+    from torch_support import linear, randn, step
+
+    mixed = Product(*(STEADY[name].plan().fprop.lhs for name in ("current", "mxfp4")))
+    plan = Plan(None, None, mixed)
+    run = functools.partial(on_blackwell_and_off, backend="cuda")
+    torch.testing.assert_close(*run(lambda: step(linear(32, 16), plan, randn(48, 32))))
 
 
 def test_loaded_scales_that_are_no_powers_of_two_are_not_taken_for_exponents():

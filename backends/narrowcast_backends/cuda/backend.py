@@ -37,7 +37,8 @@ def _modes(product: Product, arch: str, k: int) -> tuple[Scale, Scale]:
     if all(cast.scale == "pow2" and all(cast.block) for cast in (lhs, rhs)):
         kind = "mxfp8"  # Each scale is repeated for every 32 values.
     if kind in ARCHITECTURES[arch].microscaled:
-        # TE's cublaslt_gemm.cu, and PyTorch's ScaledBlas.cpp, ask the same of the summed axis.
+        # FP4 needs 32 for its rows of 16 bytes (cuBLAS's manual, "Tensor Core Usage"). For MXFP8
+        # it is caution: Transformer Engine's quantizer.cpp never gives the library part of a block.
         if kind == "mxfp4" or k % 32:
             raise DeclinedError("cuBLASLt takes MXFP8 and NVFP4, in whole blocks of 32")
         return (Scale.VEC16_UE4M3,) * 2 if kind == "nvfp4" else (Scale.VEC32_UE8M0,) * 2

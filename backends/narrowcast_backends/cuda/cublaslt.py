@@ -16,7 +16,7 @@ from narrowcast_core.capabilities import Version, dotted
 
 DATA_TYPE = {"float32": 0, "float16": 2, "bfloat16": 14, "e4m3": 28, "e5m2": 29, "e2m1": 33}
 COMPUTE_32F, OP_T, EPILOGUE_BIAS = 68, 1, 4
-POINTER_MODE, ON_DEVICE, TRANSB = 2, 1, 4
+POINTER_MODE, ON_DEVICE, TRANSB, ALPHA_VECTOR_BATCH_STRIDE = 2, 1, 4, 14
 TRANSA, EPILOGUE, BIAS_POINTER, A_SCALE_POINTER, B_SCALE_POINTER = 3, 7, 8, 17, 18
 FAST_ACCUM, BIAS_DATA_TYPE, A_SCALE_MODE, B_SCALE_MODE = 25, 26, 31, 32
 PREF_MAX_WORKSPACE, PREF_MIN_ALIGNMENTS = 1, (5, 6, 7, 8)
@@ -101,6 +101,10 @@ class Plan:
         if problem.lhs_scale > Scale.TENSOR:
             settings[A_SCALE_MODE] = c_int(problem.rhs_scale)
             settings[B_SCALE_MODE] = c_int(problem.lhs_scale)
+        if problem.lhs_scale is Scale.VEC32_UE8M0 and version() <= (12, 8, 3):
+            # Its cache of heuristics takes MXFP8 for plain FP8, unless an unused attribute
+            # differs: Transformer Engine's cublaslt_gemm.cu.
+            settings[ALPHA_VECTOR_BATCH_STRIDE] = c_int64(1)
         # By attribute, the position of its address among a call's.
         scaled = problem.lhs_scale is not Scale.NONE
         self._pointers = {B_SCALE_POINTER: 1, A_SCALE_POINTER: 3} if scaled else {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from narrowcast_core.arranged import plain_scales
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.numerics import blocks, elements, scales
@@ -58,7 +59,7 @@ def of_codes(host: Host, cast: Cast, x: Array, stored: Arrays) -> Array:
     xp, element, (codes, scale, tensor_scale) = host.xp, cast.element, stored
     head, x = of_values(host, x), prepare(host, cast, host.astype(x, "float32"))
     code = elements.decode(host, elements.unpack(host, codes, element), element)
-    scale = blocks.spread(scales.decode(host, cast, scale))
+    scale = blocks.spread(scales.decode(host, cast, plain_scales(cast, scale, *code.shape)))
     scale = scale if tensor_scale is None else scale * tensor_scale[0]
     q = blocks.split(host, host.pad(code, *x.shape), cast.block) * scale
     x = blocks.split(host, x, cast.block)

@@ -154,7 +154,6 @@ class _Inspected(_StandIn):
         else:
             x = plain(_applied(host, op.prologue, (arrays[0], *arrays[REST:])))
             x = cut(host, x, plain(arrays[5]), self.groups)
-        readers = _READERS[tensor][:: -1 if tensor == WEIGHT and self.input_major else 1]
         found = None
         for i, cast in made:
 
@@ -164,7 +163,15 @@ class _Inspected(_StandIn):
             if found is None or not op.mirrored:
                 given = x, *map(plain, results[3 * i : 3 * i + 3])
                 (found,) = (host.scan(step, (), given) if self._grouped else step((), given))[1]
-            self._note(readers[i], OPERANDS[tensor], cast.format, found)
+            for reader in self._readers(tensor, i):
+                self._note(reader, OPERANDS[tensor], cast.format, found)
+
+    def _readers(self, tensor: int, result: int) -> list[str]:
+        """The products that read a quantizer's first or second result."""
+        if self.turned and (quantizer := self._quantizers[tensor]).once:
+            pairs = zip(_READERS[tensor], quantizer.casts, strict=True)
+            return [reader for reader, cast in pairs if cast]
+        return [_READERS[tensor][result ^ (tensor == WEIGHT and self.input_major)]]
 
     def _lacks(self, product: str, tensor: int) -> bool:
         return all(label[1:3] != (product, OPERANDS[tensor]) for label in self._found)
@@ -237,7 +244,7 @@ def _under(product: Any, plan: Plan | None, backward: bool) -> Any:
         products = settled(plan.fprop), settled(plan.dgrad), settled(plan.wgrad)
         plan = Plan(*products, dequantize_saved=plan.dequantize_saved)
     product = product if backward else replace(product, dx=None, dw=None)
-    return replace(product, plan=plan, db=None, keep_input=False, postponed=False)
+    return replace(product, plan=plan, db=None, keep_input=False, postponed=False, turned=False)
 
 
 class _Tried(_StandIn):

@@ -73,11 +73,11 @@ class Quantizer:
     ) -> None:
         """With `turn`, one copy serves as both, if it has one scale and none is deferred."""
         one = casts[1]
-        self.casts, self._once = casts, turn and not defer and _turns(*casts)
-        if self._once and one:
+        self.casts, self.once = casts, turn and not defer and _turns(*casts)
+        if self.once and one:
             self.casts, casts = (casts[0], arranged(Turned, one)), (one, None)
         rows, cols = casts[::-1] if swap else casts
-        second = int(not swap)
+        self._second = second = int(swap == self.once)  # Which of the op's copies backward reads.
         self.op = Quantize(rows, cols, slot, prologue, sums, second if defer and casts[1] else None)
         self.later = self.op.resume(second)
         self.swap, self.needed = swap, bool(rows or cols)
@@ -94,7 +94,7 @@ class Quantizer:
         key = self._key(host, self.op, source, key)
         out = host.run(self.op, source[0], given, key, *maxima, *source[1:])
         copies = Copies(out[3:6], out[:3]) if self.swap else Copies(out[:3], out[3:6])
-        if self._once:
+        if self.once:
             copies = Copies(copies.rows, copies.rows)
         return copies, out[6] if self.delayed else state, out[7]
 
@@ -102,10 +102,10 @@ class Quantizer:
         """The second copy: as it was saved or, if it was deferred, made now."""
         if saved[0] is not None:
             return saved
-        notes = (saved[1], None) if self.swap else (None, saved[1])
+        notes = (None, saved[1]) if self._second else (saved[1], None)
         key = self._key(host, self.later, source, key)
         out = host.run(self.later, source[0], None, key, *notes, *source[1:])
-        return out[:3] if self.swap else out[3:6]
+        return out[3:6] if self._second else out[:3]
 
     def _key(self, host: Host, op: Quantize, source: Arrays, key: Array) -> Array:
         return key
@@ -117,6 +117,8 @@ class Holder:
     Only a Hadamard transform must be the plan's, since it cancels with the other operand's. A copy
     that is missing or has another one is made from the first copy's values.
     """
+
+    once = False
 
     def __init__(self, held: Held, wanted: Casts) -> None:
         (first, second, _), (rows, cols) = held, wanted

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from narrowcast_core.arranged import unswizzle
+from narrowcast_core.arranged import plain_scales
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays, Host, Spec, Specs, check_float
 from narrowcast_core.numerics import blocks, elements, hadamard, scales
@@ -14,9 +14,7 @@ def values(host: Host, cast: Cast, codes: Array, scale: Array, tensor_scale: Arr
     """What the codes stand for, in fp32: still padded, and still rotated."""
     x = elements.decode(host, elements.unpack(host, codes, cast.element), cast.element)
     tiles = blocks.split(host, x, cast.block)
-    if cast.swizzled:
-        scale = unswizzle(scale)[: tiles.shape[0], : tiles.shape[2]]
-    tiles *= blocks.spread(scales.decode(host, cast, scale))
+    tiles *= blocks.spread(scales.decode(host, cast, plain_scales(cast, scale, *x.shape)))
     if tensor_scale is not None:
         tiles = host.settle(tiles)
         tiles *= tensor_scale[0]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from narrowcast.torch import _context, _splitting, _stand_ins, _two_states, _watching
 from narrowcast.torch._accumulation import Accumulation, Sum
@@ -89,7 +90,7 @@ def _configure(
     wanted[W] = next(filter(None, (wanted[W], *wanted[MORE:])), None)
     layer = Fused(plan, dtype_name(dtype), form, tuple(wanted[:MORE]), second_plan)
     turned = None
-    if here._any_layout and not split and any(c.block == (0, 0) for p in plans for c in p.casts()):
+    if not split and here._turns(*plans):
         turned = replace(layer, form=form._replace(turned=True))
     vouch(
         dispatcher, device, (each for made in (layer, turned) if made for each in made.products())
@@ -353,10 +354,10 @@ def observe(
 
 
 def _is_aligned(operands: Arrays) -> bool:
-    """Whether no copy of any matrix has padding."""
+    """Whether no copy of any matrix has padding. A size that depends on data may give some."""
     weights = (w for w in (operands[W], operands[W2], *operands[MORE:]) if w is not None)
     sizes = math.prod(operands[X].shape[:-1]), *(size for w in weights for size in w.shape)
-    return all(size % 16 == 0 for size in sizes)
+    return all(guard_or_false(size % 16 == 0) for size in sizes)
 
 
 def _leading_axes(form: Form, x: Tensor) -> tuple[int, ...]:

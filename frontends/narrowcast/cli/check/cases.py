@@ -235,9 +235,15 @@ class Suite:
     def _plans(self, recipes: Mapping[str, Recipe] = _RECIPES) -> dict[str, Plan]:
         return {name: self._here.resolve(recipe, emulate=True) for name, recipe in recipes.items()}
 
+    def _every_plan(self) -> dict[str, Plan]:
+        """Also as a layer arranges it on this chip, where that differs."""
+        plans = self._plans()
+        ours = {name: self._here._swizzled(plan) for name, plan in plans.items()}
+        return plans | {f"{name}, swizzled": p for name, p in ours.items() if p != plans[name]}
+
     def _cast_cases(self) -> Iterator[Case]:
         ops = {f"{c.format} {c.block} {c.scale}": Quantize(c, None) for c in _OTHER_CASTS}
-        for name, plan in self._plans().items():
+        for name, plan in self._every_plan().items():
             x, w, g = plan.pairs()
             ops[f"{name} input"] = Quantize(*x, INPUT)
             if w[0] != x[0]:
@@ -261,7 +267,7 @@ class Suite:
 
     def _product_cases(self) -> Iterator[Case]:
         ragged = self._shapes[1]
-        for name, plan in self._plans().items():
+        for name, plan in self._every_plan().items():
             fprop, dgrad, wgrad = plan.products()
             variants = (
                 (fprop, "bfloat16", "bias"),
@@ -281,9 +287,10 @@ class Suite:
         # Each device would draw its own random numbers.
         steady = RECIPES | {"nvfp4": NVFP4BlockScaling(disable_stochastic_rounding=True)}
         for name, recipe in steady.items():
-            yield Case(
-                f"layer {name} {ragged}", partial(self._layer, recipe, ragged), portable=True
-            )
+            # Only an aligned layer reads its matrices turned.
+            for shape in self._shapes[0 if self._here._turns(recipe.plan()) else 1 : 2]:
+                run = partial(self._layer, recipe, shape)
+                yield Case(f"layer {name} {shape}", run, portable=True)
 
     def _fused_cases(self) -> Iterator[Case]:
         shapes = self._shapes[0][:2], self._shapes[1][:2]
