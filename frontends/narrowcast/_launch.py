@@ -84,8 +84,8 @@ def launch(
             contiguous. It must write the whole of each output, and nothing else.
         programs: the size of the grid, which has one axis. With 0, the outputs are zeros.
         outputs: the `(shape, dtype)` of each array that the kernel writes, by its name there.
-        **arguments: the others, by name: arrays, int32 values, None, and for a `tl.constexpr` a
-            number, a bool or a string.
+        **arguments: the others, by name: arrays, sizes (int32, not negative), None, and for a
+            `tl.constexpr` a number, a bool or a string.
     """
     if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
         eagerly = torch.compiler.disable(launch)

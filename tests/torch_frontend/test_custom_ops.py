@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import narrowcast.torch as te
+import torch_graph_model
 from narrowcast.torch import ops
 from narrowcast.torch.ops import _fusions
 from support import STEADY
@@ -161,7 +163,11 @@ def test_fusions_that_overlap_in_the_two_passes():
     torch.testing.assert_close(results(torch.compile(model, backend="eager")), want)
     untouched = ops.Sequential(ops.Linear(8, 8), ops.GELU())
     compiled = torch.compile(untouched, fullgraph=True, backend="eager")
-    assert_equal(compiled(want[0].detach()), untouched(want[0].detach()))
+    gc.freeze()  # As large trainers do. It hides objects from `gc.get_objects`.
+    try:
+        assert_equal(compiled(want[0].detach()), untouched(want[0].detach()))
+    finally:
+        gc.unfreeze()
 
 
 @pytest.mark.parametrize("name", ["delayed", "block"])
@@ -184,6 +190,80 @@ def test_a_forward_fusion_cannot_leave_delayed_scales_behind():
     ops.register_forward_fusion(fusing(LinearSiLU, ops.BasicLinear, ops.SiLU))
     with pytest.raises(NotImplementedError, match="delayed scales never move"):
         step(ops.Sequential(ops.BasicLinear(8, 8), ops.SiLU()), "delayed", randn(5, 8))
+
+
+def test_a_product_that_runs_again_cannot_be_graphed_with_delayed_scales(monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr("narrowcast.torch._capture.Capturer", torch_graph_model.Capturer)
+    ops.register_forward_fusion(lambda given, recipe: [InTurn(given)])
+    options = {"enabled": True, "recipe": STEADY["delayed"], "emulate": True}
+    with pytest.raises(NotImplementedError, match="delayed scales that have moved"):
+        te.make_graphed_callables(ops.Linear(8, 8), (randn(5, 8),), **options)
+
+
+def apart(kind):
+    """A subclass with a pass of its own runs the two passes apart, as in a user's fusion."""
+    return type("Apart", (kind,), {"op_forward": lambda *a, **k: kind.op_forward(*a, **k)})
+
+
+@pytest.mark.parametrize("how", ["postponed", "tied", "parametrized"])
+def test_passes_that_run_apart_reach_every_weight(how):
+    results = []
+    for kind in ops.GroupedLinear, apart(ops.GroupedLinear):
+        torch.manual_seed(0)
+        op = kind(2, 8, 8, delay_wgrad_compute=how == "postponed")
+        if how == "tied":
+            op.weight1 = op.weight0
+        if how == "parametrized":
+            torch.nn.utils.parametrizations.weight_norm(op, "weight0")
+        op(randn(5, 8), [2, 3]).square().sum().backward()
+        op.backward_dw()
+        results.append([p.grad for p in op.parameters()])
+    assert_equal(*results)
+
+
+def test_a_sum_that_broadcasts_the_input():
+    class Both(ops.FusedOperation):
+        def fuser_forward(self, basic_op_ctxs, input_, basic_op_extra_inputs, **unused):
+            h = self.basic_ops[0].op_forward(basic_op_ctxs[0], input_)
+            extras = basic_op_extra_inputs[1:]
+            y, _ = self.basic_ops[1].fuser_forward(
+                basic_op_ctxs[1:], h, basic_op_extra_inputs=extras
+            )
+            return y, [(), ()]
+
+    ops.register_forward_fusion(lambda given, recipe: [Both(given)])
+    x = randn(8, grad=True)
+    ops.Sequential(ops.ReLU(), ops.AddExtraInput())(x, randn(3, 8)).sum().backward()
+    assert_equal(x.grad, 3.0 * (x > 0))
+
+
+def test_a_fusion_may_save_in_any_of_its_contexts():
+    class Both(ops.FusedOperation):
+        def fuser_forward(self, basic_op_ctxs, input_, **unused):
+            basic_op_ctxs[0].save_for_backward(h := input_.relu(), None)
+            return self.basic_ops[1].scale * h, [(), ()]
+
+        def fuser_backward(self, basic_op_ctxs, grad_output, **unused):
+            h, _ = basic_op_ctxs[0].saved_tensors
+            return None, [(), ((h * grad_output).sum(),)], [(), ()]
+
+    ops.register_forward_backward_fusion(lambda given, recipe: [Both(given)])
+    ops.Sequential(ops.ReLU(), op := Scale())(x := randn(8)).sum().backward()
+    assert_equal(op.scale.grad, x.relu().sum())
+
+
+@pytest.mark.parametrize(
+    "op", [apart(ops.Identity)(), apart(ops.MakeExtraOutput)(), ops.Quantize(False, True)]
+)
+def test_editing_an_output_leaves_the_input_alone(op):
+    x = randn(4, 8, grad=True)
+    with quantized("current"):
+        outputs = op(h := x * 1)
+    outputs = outputs if op.num_extra_outputs else (outputs,)
+    for y in outputs:
+        y.mul_(2)
+    assert_equal([h, *outputs], [x, *[2 * x] * len(outputs)])
 
 
 class Forgetful(ops.FusedOperation):

@@ -235,6 +235,27 @@ def test_residuals_and_dtypes():
     assert ops.Linear(4, 4, bias=False).bias is None
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_fused_bias_of_another_dtype(dtype):
+    product, bias = ops.BasicLinear(8, 8, dtype=dtype), ops.Bias(8, dtype=torch.float16)
+    model, x = fill(ops.Sequential(product, bias)), randn(5, 8).to(dtype)
+    assert_equal(model(x), F.linear(x, product.weight, bias.bias.to(dtype)))
+
+
+def test_settings_that_change_after_the_first_call():
+    for build, extras in (mlp, ()), (experts, (SIZES, randn(14), SIZES)):
+        want, model = fill(build()), fill(build())
+        model(randn(14, 24), *extras)
+        last, other = (getattr(m[-1], "basic_ops", m[-1:])[0] for m in (model, want))
+        last.fuse_wgrad_accumulation = True
+        for p in last.parameters():
+            p.main_grad = torch.zeros_like(p)
+        for each in want, model:
+            train(each, None, *extras, steps=1)
+        got = [p.main_grad for p in last.parameters()]
+        torch.testing.assert_close(got, [p.grad for p in other.parameters()])
+
+
 def test_experts_with_other_sizes_for_each_product():
     model, x, probs, others = fill(experts()), randn(14, 24), randn(14), SIZES.flip(0)
     h = model[1](model[0](x, SIZES), probs)
@@ -280,6 +301,15 @@ def test_ops_built_on_the_meta_device(how):
         if key.endswith("_extra_state"):
             assert (state[:, 0] == 1).all()
             assert not state[:, 1:].any()
+
+
+def test_ops_on_the_meta_device_keep_what_is_loaded():
+    model, x = mlp(device="meta"), randn(14, 24, grad=True)
+    for reentrant in False, True:
+        with pytest.raises(RuntimeError, match=r"call reset_parameters\(\) first"):
+            checkpoint(model, x, use_reentrant=reentrant)
+    model.load_state_dict((saved := fill(mlp())).state_dict())
+    assert_equal(model(x), saved(x))
 
 
 def on_two_ranks():

@@ -4,13 +4,16 @@ Each is a differentiable function, `_forward`, which is all that runs unless a u
 its two passes apart.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from narrowcast.torch import _checkpoints, _context
 from narrowcast.torch._autocast import active_key, state_width
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.ops.op import BasicOperation, Gradients, OperationContext
@@ -29,10 +32,31 @@ def group_or_world(name: str, group: dist.ProcessGroup | None) -> Any:
     return dist.group.WORLD if group is None else group
 
 
+def _wanted(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.requires_grad
+
+
 def _leaf(x: Any, wanted: bool) -> Any:
     if not isinstance(x, Tensor):
         return x
     return x.detach().requires_grad_(wanted and x.is_floating_point())
+
+
+@contextlib.contextmanager
+def _standing_in(op: torch.nn.Module, copies: Sequence[Tensor]) -> Iterator[None]:
+    """For `op.parameters()`, wherever each is tied. No gradient of a copy may be postponed."""
+    by_id = dict(zip(map(id, op.parameters()), copies, strict=True))
+    tables: list[Any] = [module._parameters for module in op.modules()]
+    before, queue = list(map(dict, tables)), vars(op).pop("_postponed", None)
+    for table in tables:
+        table.update({name: by_id[id(p)] for name, p in table.items() if p is not None})
+    try:
+        yield
+    finally:
+        for table, own in zip(tables, before, strict=True):
+            table.update(own)
+        if queue is not None:
+            op._postponed = queue
 
 
 class Builtin(BasicOperation):
@@ -47,8 +71,33 @@ class Builtin(BasicOperation):
     def _saving(self, ctx: OperationContext, x: Tensor, *extras: Any) -> Any:
         """`_forward`, which also fills the context."""
         ctx.save_for_backward(x, *extras)
-        ctx._recorded = True
-        return self._forward(x, *extras)
+        y = self._forward(x, *extras)
+        ctx._recorded, ctx.dtype = True, y.dtype
+        return y
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _materialize(self) -> None:
+        if not (empty := [p for p in self.parameters() if p.is_meta]):
+            return
+        # A replay would skip the random draws. Dynamo's guards keep a tensor from being swapped.
+        traced = any(map(weakref.getweakrefcount, empty))
+        if traced or _checkpoints.hooked() or _checkpoints.will_replay():
+            raise RuntimeError(
+                f'this {type(self).__name__} is on "meta", and cannot be initialised inside a '
+                "checkpoint or torch.compile; call reset_parameters() first"
+            )
+        with torch.inference_mode(False):
+            self.reset_parameters()  # type: ignore[operator]
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any
+    ) -> None:
+        """Values copied to "meta" would be lost, and the first input would draw others."""
+        given = (state_dict.get(prefix + name) for name in self._parameters)
+        real = any(isinstance(x, Tensor) and not x.is_meta for x in given)
+        if real and not metadata.get("assign_to_params_buffers"):
+            self._materialize()
+        super()._load_from_state_dict(state_dict, prefix, metadata, *rest)
 
     def _backward(self, ctx: OperationContext, g: Tensor, *more: Tensor) -> Sequence[Any]:
         """The gradients of the input, the extra inputs and the parameters.
@@ -61,29 +110,30 @@ class Builtin(BasicOperation):
                 f"{name}'s backward needs its input{', then its extra input' * (count > 1)}; a "
                 "forward fusion must pass that to save_for_backward of this op's context"
             )
-        if isinstance(self, Scaled) and key and state_width(key) and "_recorded" not in vars(ctx):
+        delayed = isinstance(self, Scaled) and key and state_width(key)
+        if delayed and _context.is_graphed():
+            raise UnsupportedError(
+                f"{name} runs again in backward, where a graph would see delayed scales that have "
+                "moved; leave it out of your fusion or subclass, or use another recipe"
+            )
+        if delayed and "_recorded" not in vars(ctx):
             raise UnsupportedError(
                 f"a forward fusion took {name}'s place, so its delayed scales never move; fuse "
                 "both passes, or return the ops as they are under that recipe"
             )
-        own = dict(self.named_parameters(recurse=False))
-        given = dict(zip(own, ctx._parameters, strict=False)) if ctx._op is self else own
+        given = ctx._parameters if ctx._op is self else tuple(self.parameters())
         # Stand-ins, so that a parameter's hooks fire once. They share its `main_grad`.
-        copies = {key: _leaf(p, p.requires_grad) for key, p in given.items()}
-        for key, p in given.items():
-            copies[key].__dict__ = p.__dict__
-        leaves = [*(_leaf(x, True) for x in saved[:count]), *copies.values()]
+        copies = [_leaf(p, p.requires_grad) for p in given]
+        for copy, p in zip(copies, given, strict=True):
+            copy.__dict__ = p.__dict__
+        leaves = [*(_leaf(x, True) for x in saved[:count]), *copies]
         casting = torch.autocast(*ctx._autocast) if ctx._autocast else torch._C._DisableAutocast()
-        self._parameters.update(copies)
-        try:
-            with torch.enable_grad(), casting:
-                y = self._forward(*leaves[:count])
-        finally:
-            self._parameters.update(own)
+        with _standing_in(self, copies), torch.enable_grad(), casting:
+            y = self._forward(*leaves[:count])
         found = iter(
-            torch.autograd.grad(y, [x for x in leaves if x.requires_grad], g, allow_unused=True)
+            torch.autograd.grad(y, [x for x in leaves if _wanted(x)], g, allow_unused=True)
         )
-        return [next(found) if x.requires_grad else None for x in leaves]
+        return [next(found) if _wanted(x) else None for x in leaves]
 
     def op_forward(
         self,

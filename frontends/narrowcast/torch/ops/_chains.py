@@ -54,15 +54,15 @@ class Dense(Step):
         x, split = like(x, w), fc1._split()
         norm, biases = None if norm is None else norm._norm(), None
         if bias1 is not None:
-            biases = [bias1._vector()]
+            biases = [like(bias1._vector(), w)]
         if fc2 is None:
             return (_functional.dense(fc1, x, [w], biases, norm, split=split),)
-        if not _alike(w, fc2.weight, x):
+        if not (_alike(w, fc2.weight, x) and _joins(fc1, activation, fc2)):
             h = activation._forward(_functional.dense(fc1, x, [w], biases, norm, split=split))
             return Dense(None, fc2, bias2, None, None, None).run(h, ())
         (name, parameters), last = (
             activation._settings(),
-            None if bias2 is None else bias2._vector(),
+            None if bias2 is None else like(bias2._vector(), w),
         )
         options: Any = {"activation_params": parameters, "split": split, "second": fc2}
         return (_functional.mlp(fc1, x, [w], biases, fc2.weight, last, name, norm, **options),)
@@ -81,7 +81,8 @@ class Experts(Step):
     def run(self, x: Tensor, extras: Sequence[Any]) -> Sequence[Any]:
         (fc1, activation, fc2), (sizes, *probs, again) = self.ops, extras
         weights = fc1._weights(), fc2._weights()
-        if sizes is not again or not _alike(weights[0][0], weights[1][0], x):
+        joined = _alike(weights[0][0], weights[1][0], x) and _joins(fc1, activation, fc2)
+        if sizes is not again or not joined:
             return (fc2._forward(activation._forward(fc1._forward(x, sizes), *probs), again),)
         x, factors, how = (
             like(x, weights[0][0]),
@@ -104,7 +105,7 @@ def _bias_after(ops: Sequence[Any], i: int) -> Any:
 
 
 def _joins(first: Any, activation: Any, second: Any) -> bool:
-    """Whether the two products can be one layer's."""
+    """Whether the two products can be one layer's. A step asks again, since settings change."""
     if activation is None or second is None or activation.glu_interleave_size:
         return False
     return bool(

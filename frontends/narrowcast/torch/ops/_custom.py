@@ -1,5 +1,6 @@
 """Users' operations and fusions, wired to autograd."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -59,6 +60,16 @@ def _wants_grad(*values: Any) -> bool:
     return any(isinstance(x, Tensor) and x.requires_grad for x in values)
 
 
+def _unshared(outputs: Iterable[Tensor], inputs: Iterable[Any]) -> tuple[Tensor, ...]:
+    """Autograd would not see an edit of one reach an input, or another output, in its memory."""
+    taken, found = [x for x in inputs if isinstance(x, Tensor)], []
+    for y in outputs:
+        shared = any(torch._C._is_alias_of(y, x) for x in taken)  # type: ignore[attr-defined]
+        found.append(y.clone() if shared else y.detach())
+        taken.append(y)
+    return tuple(found)
+
+
 class Custom(Step):
     """Basic ops that a user's code runs in one pass or both, as one autograd node."""
 
@@ -101,6 +112,7 @@ class _Passes(torch.autograd.Function):
     def forward(ctx: Any, step: Custom, contexts: list[Any], x: Tensor, *rest: Any) -> Any:
         _context.remember()  # So that backward, too, runs under this pass's recipe.
         extras = _parted(rest, (op.num_extra_inputs for op in step.ops))
+        inputs = x, *rest
         outputs: list[Any] = []
         for op, span in step.forward:
             results = op.fuser_forward(
@@ -118,18 +130,31 @@ class _Passes(torch.autograd.Function):
                 raise TypeError(
                     f"{type(op).__name__}'s outputs must be tensors; got {type(strays[0]).__name__}"
                 )
-        saved = [(each.requires_grad and each.to_save) or () for each in contexts]
+        # A fusion's backward may read any of its contexts, if it runs at all.
+        saved = [
+            (contexts[span][-1].requires_grad and each.to_save) or ()
+            for _, span in step.backward
+            for each in contexts[span]
+        ]
+        ctx.others = [
+            [None if isinstance(t, Tensor) else copy.copy(t) for t in each] for each in saved
+        ]
         for each in contexts:
             each.to_save = None
-        ctx.step, ctx.contexts, ctx.counts = step, contexts, list(map(len, saved))
-        ctx.save_for_backward(*itertools.chain.from_iterable(saved))
-        # Each is an object of its own, and no view, whatever the op returned.
-        return tuple(y.detach() for y in (x, *outputs))
+        ctx.step, ctx.contexts = step, contexts
+        ctx.save_for_backward(
+            *(t if isinstance(t, Tensor) else None for each in saved for t in each)
+        )
+        return _unshared((x, *outputs), inputs)
 
     @staticmethod
     def backward(ctx: Any, g: Any, *more: Tensor) -> Any:
         refuse_second_derivative()
-        saved, step, contexts = _parted(ctx.saved_tensors, ctx.counts), ctx.step, ctx.contexts
+        kept, step, contexts = iter(ctx.saved_tensors), ctx.step, ctx.contexts
+        saved = [
+            tuple(other if (t := next(kept)) is None else t for other in each)
+            for each in ctx.others
+        ]
         if not torch._C._autograd._get_current_graph_task_keep_graph():
             ctx.contexts = None  # With any tensors that they hold as attributes.
         given = _parted(more, (op.num_extra_outputs for op in step.ops))

@@ -3,7 +3,7 @@
 Users' fusions see each run of ops first. The built-in fusions take what they leave.
 """
 
-import gc
+import ctypes
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -115,9 +115,8 @@ def steps_of(owner: Module, x: Any = None) -> Sequence[Step]:
 def _leave_meta(modules: list[Any], x: Any) -> None:
     """An op that was built on "meta" is initialised as its first real input arrives."""
     for op in modules if isinstance(x, Tensor) and not x.is_meta else ():
-        if isinstance(op, Builtin) and any(p.is_meta for p in op.parameters()):
-            with torch.inference_mode(False):
-                op.reset_parameters()  # type: ignore[operator]
+        if isinstance(op, Builtin):
+            op._materialize()
 
 
 def _through(owner: Module, steps: Sequence[Step], x: Any, extras: Sequence[Any]) -> Any:
@@ -141,7 +140,7 @@ def _is_left_alone(identity: int, key: str | None, fusions: int) -> bool:
     """Whether no registered fusion takes any op of the container that Dynamo is tracing."""
     if key != _context.current().key:
         return False  # Its `autocast` is inside the trace, where the recipe is out of reach.
-    owner = next(x for x in gc.get_objects() if id(x) == identity)
+    owner = ctypes.cast(identity, ctypes.py_object).value  # The traced frame keeps it alive.
     return not any(isinstance(step, Custom) for step in steps_of(owner))
 
 

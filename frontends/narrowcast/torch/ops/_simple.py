@@ -64,8 +64,13 @@ class AddExtraInput(Affine):
         total = plain(x) + plain(other)
         return total.to(other.dtype) if self._in_place else total
 
+    def _saving(self, ctx: OperationContext, x: Tensor, *extras: Any) -> Tensor:
+        ctx._input = x.shape, x.dtype
+        return self._forward(x, *extras)
+
     def _backward(self, ctx: OperationContext, g: Tensor, *more: Tensor) -> Sequence[Any]:
-        return g, g
+        shape, dtype = vars(ctx).get("_input", (g.shape, g.dtype))
+        return g.sum_to_size(shape).to(dtype), g
 
 
 class MakeExtraOutput(Affine):
@@ -183,11 +188,11 @@ class Quantize(Affine):
 
     def _forward(self, x: Tensor, *extras: Any) -> Tensor:
         (forward, backward), key = self._passes, self._key()
-        if key and backward and x.requires_grad:
-            x = _round_gradient(x, key)
+        y = alias = _round_gradient(x, key) if key and backward and x.requires_grad else x
         if key and forward and not isinstance(x, QuantizedTensor):
-            return _functional.quantized_output(self, x)  # type: ignore[arg-type]
-        return x
+            y = _functional.quantized_output(self, y)  # type: ignore[arg-type]
+        # Autograd would not see an edit of the alias reach the input.
+        return y.clone() if y is alias and y is not x else y
 
     def _backward(self, ctx: OperationContext, g: Tensor, *more: Tensor) -> Sequence[Any]:
         key = self._key()
