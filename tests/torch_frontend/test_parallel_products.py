@@ -20,6 +20,7 @@ PLANS = RECIPES | {
     "tiles": Plan(*[Product(_TILES, _TILES)] * 3),
     "stochastic": Plan(*[Product(_ODD, _ODD)] * 3),
     "precise dw": Plan(Product(_WHOLE, _WHOLE), Product(_WHOLE, _WHOLE), None),
+    "precise y": Plan(None, Product(_WHOLE, _WHOLE), Product(_TILES, _TILES)),
     "dequantized": Plan(Product(_TILES, _WHOLE), None, None, dequantize_saved=True),
 }
 
