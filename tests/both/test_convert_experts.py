@@ -11,8 +11,9 @@ from torch._subclasses import FakeTensorMode
 
 import narrowcast.torch as te
 from export_formats import TOKENS, build, transformers
-from narrowcast import Cast
-from narrowcast.recipe import CustomRecipe
+from narrowcast import Cast, quantize
+from narrowcast.recipe import CustomRecipe, Rule, Rules
+from narrowcast_core.numerics.delayed import MULTIPLIER
 from support import STEADY
 from torch_support import assert_equal, error
 
@@ -182,3 +183,27 @@ def test_a_custom_recipe_sees_each_product():
     convert(model := moe(), CustomRecipe(qfactory=casts), "self_attn")
     step(model)
     assert seen - {""} == {f"{EXPERTS}.gate_up_proj", f"{EXPERTS}.down_proj"}
+
+
+def test_calibration_fits_each_experts_scales():
+    stock = moe().get_submodule(EXPERTS)
+    experts, (x, index, probs) = te.convert(copy.deepcopy(stock), STEADY["delayed"]), routed()
+    with torch.no_grad(), te.autocast(False, calibrating=True, recipe=STEADY["delayed"]):
+        torch.testing.assert_close(experts(x, index, probs), stock(x, index, probs))
+    rows = x[(index == 1).any(1)]
+    gate, up = (rows @ stock.gate_up_proj[1].T).chunk(2, 1)
+    hidden = nn.functional.silu(gate) * up * probs[index == 1, None]
+    want = [448 / t.abs().max() for t in (rows, stock.gate_up_proj[1], hidden, stock.down_proj[1])]
+    scales = experts.get_extra_state()[:, MULTIPLIER].view(2, 4, 3)
+    torch.testing.assert_close(scales[:, 1, :2].flatten(), torch.stack(want))
+
+
+@pytest.mark.parametrize("left", [0, 1])
+def test_a_rule_names_one_product(left):
+    """A weight of the product that is quantized can be rounded first, with no effect."""
+    rules = Rules(STEADY["row"], [Rule(("gate_up_proj", "down_proj")[left], None)])
+    experts = te.convert(moe().get_submodule(EXPERTS), rules)
+    for i in 1 - left, left:
+        want, w = experts(*routed()), [*experts.parameters()][i].data.flatten(0, 1)
+        w.copy_(quantize(w, STEADY["row"].plan().fprop.rhs).dequantize())
+        assert (error(experts(*routed()), want) > 1e-3) == (i == left)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._autocast import get_default_recipe
-from narrowcast.torch._convert import layers, llama, selection, weights
+from narrowcast.torch._convert import experts, layers, llama, selection, weights
 from narrowcast.torch._convert.binding import Binding, bind, binding_for, unbind
 from narrowcast.torch._convert.layers import Converted
 from narrowcast.torch._convert.report import Report
@@ -102,8 +102,8 @@ def _known_as(layer: Module, names: Names) -> list[str]:
     """To rules, once it is converted. A stack of experts' matrices is a product of its own."""
     if isinstance(layer, Scaled):
         return [*product_names(layer)]
-    stacks = [key for key, w in layer.named_parameters(recurse=False) if w.dim() == 3]
-    return [f"{names[layer][0]}.{key}".lstrip(".") for key in stacks] or names[layer][:1]
+    path = names[layer][0]
+    return [*experts.stack_names(path).values()] if experts.is_stacked(layer) else [path]
 
 
 def _ancestors(names: Names, chosen: set[Module]) -> set[Module]:

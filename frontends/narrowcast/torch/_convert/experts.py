@@ -10,7 +10,7 @@ from torch.nn import Module, functional
 from torch.nn.utils.parametrize import is_parametrized
 
 from narrowcast.torch import _grouped, _routing
-from narrowcast.torch._autocast import active_key
+from narrowcast.torch._autocast import is_idle
 from narrowcast.torch._convert.layers import Converted, stock_class
 from narrowcast.torch._convert.llama import GATED
 from narrowcast_core.checks import UnsupportedError
@@ -37,6 +37,11 @@ def stacks_in(module: Module) -> dict[str, Any]:
         lists: Any = module.parametrizations
         found |= {key: next(each.parameters(), None) for key, each in lists.items()}
     return found
+
+
+def stack_names(path: str) -> dict[str, str]:
+    """What recipes call the two products of the experts at `path`."""
+    return {key: f"{path}.{key}".lstrip(".") for key in STACKS}
 
 
 def _is_from_home(function: Any) -> bool:
@@ -103,10 +108,10 @@ class ConvertedExperts(Converted):
         return len(STACKS) * len(stacks_in(self)["down_proj"])
 
     def _product_names(self) -> dict[str, str]:
-        return {key: f"{self._narrowcast_name}.{key}".lstrip(".") for key in STACKS}
+        return stack_names(self._narrowcast_name)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        if active_key() is None:
+        if is_idle():
             return self._stock.forward(self, hidden_states, top_k_index, top_k_weights)  # type: ignore[no-any-return]
         if (activation := _activation(self)) is None:
             raise UnsupportedError(
