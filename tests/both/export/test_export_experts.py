@@ -17,6 +17,7 @@ from export_formats import (
     weights_of,
     write,
 )
+from narrowcast.recipe import Rule, Rules
 from narrowcast.torch import export
 from narrowcast_core.ops.dequantize import values
 from narrowcast_core.ops.grouped.products import GroupedMatmul
@@ -141,6 +142,21 @@ def test_experts_that_are_left(tmp_path, out):
     same_bytes(dict(export.named_tensors(model)), tensors_in(out))
     assert export.quantization_config(model) == config
     assert "recipe" not in repr(export.from_pretrained(out).get_submodule(OWN))
+    te.convert(model, Rules(STEADY["block"], [Rule("*.experts.*", None)]))
+    same_bytes(dict(export.named_tensors(model)), tensors_in(out))
+    assert export.quantization_config(model) == config
+    te.convert(model, Rules(STEADY["block"], [Rule("*.down_proj", None)]))
+    with pytest.raises(ValueError, match="one format, and down_proj is in high precision"):
+        export.named_tensors(model)
+
+
+@pytest.mark.parametrize("apart", [True, False])
+def test_delayed_state_is_no_stack_of_experts(apart, tmp_path, out):
+    te.convert(moe(), STEADY["delayed"]).save_pretrained(tmp_path / "m", save_original_format=apart)
+    assert any(key.endswith("experts._extra_state") for key in tensors_in(tmp_path / "m"))
+    export.quantize_checkpoint(tmp_path / "m", out)
+    left = config_in(out)["quantization_config"]["ignored_layers"]
+    assert left == ["lm_head", f"{STORED}.gate", f"{OWN}.gate"]
 
 
 def test_experts_beside_weights_that_training_stored(tmp_path, out):

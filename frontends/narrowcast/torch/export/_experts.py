@@ -115,7 +115,10 @@ class Unstacking:
 
 
 class Unstacked:
-    """A folder's tensors, as they would be had it been saved with its experts one by one."""
+    """A folder's tensors, as they would be had it been saved with its experts one by one.
+
+    The scaling state that training may have saved is left out: it means nothing to an engine.
+    """
 
     def __init__(self, source: Source, model: Module | None) -> None:
         self._source, names = source, Unstacking(model)
@@ -129,6 +132,8 @@ class Unstacked:
         if names.stacks.keys().isdisjoint(own.values()):
             own = {}
         for key, entry in source.entries.items():
+            if key.endswith("_extra_state"):
+                continue
             if own.get(key) not in names.stacks:
                 self._add(names.key(own[key]) if key in own else key, entry, key, None)
                 continue

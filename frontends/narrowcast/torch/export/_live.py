@@ -149,10 +149,17 @@ def _grouped(
     """Each expert's two products. A gate that ends inside a block is quantized on its own."""
     if (setting := _setting(module, recipe)) is None:
         return
-    for i, (key, label) in enumerate(module._product_names().items()):
+    settings = {key: setting.for_layer(label) for key, label in module._product_names().items()}
+    precise = [key for key, each in settings.items() if each.plan.fprop is None]
+    if len(precise) == len(settings):
+        return
+    if precise:
+        reason = f"it holds experts in one format, and {precise[0]} is in high precision"
+        raise _refusal(name, reason)
+    for i, key in enumerate(settings):
         if (matrices := names.stacks.get(f"{name}.{key}")) is None:
             raise _refusal(name, _choice.STACKED)
-        plan = device_capabilities(module.down_proj.device).admit(setting.for_layer(label))
+        plan = device_capabilities(module.down_proj.device).admit(settings[key])
         high = plan._forward.rhs.block[0] or 1
         for expert, layers in enumerate(matrices):
             product = _planned(

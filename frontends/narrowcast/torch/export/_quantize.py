@@ -166,9 +166,7 @@ def _choose(source: Source, form: Format, skip: list[str]) -> tuple[Unstacked, C
 
 
 def _shards(source: Unstacked) -> Iterator[list[str]]:
-    """The scaling state that training may have saved means nothing to an engine."""
-    names = (name for name in source.entries if not name.endswith("_extra_state"))
-    for _, group in itertools.groupby(names, lambda name: source.entries[name].shard):
+    for _, group in itertools.groupby(source.entries, lambda name: source.entries[name].shard):
         yield list(group)
 
 
