@@ -11,6 +11,7 @@ from jax.sharding import AxisType
 import narrowcast.jax as te
 from jax_mesh_support import make_mesh, put
 from jax_support import assert_equal, assert_same_up_to_summation, layer, quantizers, step
+from narrowcast.jax import _experts
 from narrowcast.jax.dense import dense, grouped_dense
 from narrowcast.jax.grouped_mlp import grouped_mlp
 from narrowcast.jax.quantize import QuantizerFactory, noop_quantizer_set
@@ -242,3 +243,9 @@ def test_other_mistakes():
     kernels = np.zeros((E, K, 2, 8), np.float32), np.zeros((E, 8, K), np.float32)
     with pytest.raises(ValueError, match=r"kernels must be \[E, 64, 1, F\]"):
         grouped_mlp(X, kernels, SIZES, activation_type=("gelu",))
+
+
+def test_rows_that_are_left_over_do_not_seed_random_rounding():
+    seed, x = jax.jit(lambda x: _experts._seed(x, np.int32([2, -1, 3]), None)), normal(8, 4)
+    spoiled = [seed(np.where(np.arange(8)[:, None] < used, x, np.nan)) for used in (5, 4)]
+    assert [bool((each == seed(x)).all()) for each in spoiled] == [True, False]

@@ -12,6 +12,7 @@ import narrowcast as nc
 import narrowcast.jax as te
 from jax_mesh_support import collectives, compiled_on, make_mesh, put
 from jax_support import assert_equal, assert_same_up_to_summation, quantized
+from narrowcast.jax import _expert_exchange as exchange
 from narrowcast.jax.sharding import global_shard_guard
 from support import STEADY, normal
 
@@ -131,6 +132,63 @@ def test_inside_shard_map_with_held_kernels():
             )
             got = jax.jit(apply)(held, X)
     assert_same_up_to_summation(got, want)
+
+
+def test_each_device_has_experts_of_its_own():
+    """From one key; and on an axis that FSDP has too."""
+    model = MODEL.clone(kernel_init=lambda key, *like: jnp.full(like[0], key[0] % 997, like[1]))
+
+    def init(key):
+        return nn.unbox(model.init(key, X))["params"]["wo_kernel"]
+
+    key = jax.random.PRNGKey(0)
+    want = jax.device_get(jax.jit(init)(key))
+    resource = te.MeshResource(fsdp_resource="experts", ep_resource="experts")
+    with jax.set_mesh(make_mesh(experts=2)), global_shard_guard(resource):
+        inside = jax.shard_map(init, in_specs=jax.P(), out_specs=jax.P("experts"))
+        assert_equal(jax.jit(inside)(np.asarray(key)), want)
+        rules = te.flax.extend_logical_axis_rules(())
+    assert nn.logical_to_mesh_axes(MODEL.kernel_axes_2, rules) == jax.P("experts", None, None)
+
+
+def documented(operand, output, starts, sizes, targets, arriving, axis_name):
+    """`lax.ragged_all_to_all`. It gives NaNs if sizes disagree, or runs overlap or do not fit."""
+    sources, starts, sizes, targets = jax.lax.all_gather(
+        (operand, starts, sizes, targets), axis_name
+    )
+    starts, sizes, targets = (
+        x.reshape(len(x), len(x), -1, 1)[:, jax.lax.axis_index(axis_name)]
+        for x in (starts, sizes, targets)
+    )
+    place = jnp.arange(len(output)) - targets
+    hits = (place >= 0) & (place < sizes)
+    reads = hits[..., None] & ((starts + place)[..., None] == jnp.arange(len(operand)))
+    moved = jnp.einsum("deri,diw->rw", reads.astype(operand.dtype), sources)
+    fits = (reads.sum((2, 3)).ravel() == arriving).all() & (sizes.ravel() == arriving).all()
+    fits &= hits.sum((0, 1)).max() <= 1
+    return jnp.where(fits, jnp.where(hits.any((0, 1))[:, None], moved, output), jnp.nan)
+
+
+def test_the_ragged_exchange_follows_jaxs_documentation(monkeypatch):
+    """Three devices have two experts each. The first is sent all it has room for, the last none."""
+    monkeypatch.setattr(exchange, "_padded", exchange._ragged)
+    monkeypatch.setattr(jax.lax, "ragged_all_to_all", documented)
+    counts = np.int32([[2, 2, 0, 2, 0, 0], [2, 2, 1, 1, 0, 0], [2, 2, 1, 0, 0, 0]])
+    experts = np.stack([np.repeat(range(7), [*each, 6 - each.sum()]) for each in counts]).ravel()
+    order = np.argsort(experts, stable=True)
+    places = np.concatenate([np.arange(12), 12 + np.arange(5)])
+    rows, g = normal(36, 2), normal(18, 2)
+    want = np.zeros_like(g), np.zeros_like(rows)
+    want[0][order[:17]], want[1][places] = rows[places], g[order[:17]]
+
+    def both_ways(counts, rows, g):
+        link, ends = exchange.Link.of("experts", 2, 3, 2), exchange.runs(counts[0], "experts")
+        back, pullback = jax.vjp(lambda rows: exchange.send_back(link, rows, *ends), rows)
+        return back, *pullback(g)
+
+    with jax.set_mesh(make_mesh(experts=3)):
+        run = jax.shard_map(both_ways, in_specs=jax.P("experts"), out_specs=jax.P("experts"))
+        assert_equal(jax.jit(run)(counts, rows, g), want)
 
 
 def test_a_gpu_sends_only_the_rows_that_there_are_and_codes_are_optional():

@@ -176,6 +176,14 @@ def _as_stack(kernel: Any) -> Any:
     return jax.vmap(lambda one: _arrange.matrix(one, [0], features, transposed=True))(kernel)
 
 
+def _seed(x: Array, sizes: Array, rng: Array) -> Array:
+    """One that comes from the data must not come from rows that are left over."""
+    if rng is None:
+        used = jnp.arange(len(x)) < jnp.clip(sizes, 0, len(x)).sum()
+        x = jnp.where(used[:, None], x, 0)
+    return seed_for(x, 1, rng)
+
+
 def run(
     site: Site,
     x: Array,
@@ -188,7 +196,7 @@ def run(
 ) -> Array:
     """On Auto and manual mesh axes. `states` have been through `shared`."""
     kernels, states = tuple(map(_as_stack, kernels)), tuple(state or {} for state in states)
-    seed = seed_for(x, 1, rng) if any(plan.stochastic for plan in site.plans) else None
+    seed = _seed(x, sizes, rng) if any(plan.stochastic for plan in site.plans) else None
     # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
     varying = _partition.varying_axes(x, sizes, kernels, states, seed, bias, probs)
     x, bias, probs, *kernels = jax.tree.map(

@@ -47,10 +47,10 @@ def _own_rules() -> dict[str, str | None]:
         HIDDEN_TP_AXES: tensor,
         JOINED_AXES: None,
         W_NO_SHARD_AXES: None,
+        W_EXPERT_AXES: resource.ep_resource,  # Before those that may ask for the same mesh axis.
         W_FSDP_AXES: fsdp,
         W_TP_AXES: tensor,
         W_JOINED_AXES: None,
-        W_EXPERT_AXES: resource.ep_resource,
     }
 
 

@@ -23,7 +23,7 @@ from narrowcast.jax._layers.base import (
 )
 from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT
 from narrowcast.jax._logical import W_EXPERT_AXES
-from narrowcast.jax._mixture import Mixture, experts_in_view, mixture
+from narrowcast.jax._mixture import Mixture, expert_axis, experts_in_view, mixture
 from narrowcast.jax._operands import as_floats, as_operands
 from narrowcast_core.checks import check_flag
 from narrowcast_core.host import Array, Arrays
@@ -33,11 +33,15 @@ from narrowcast_core.numerics.activations import Activation, from_name
 
 
 def _for_each_expert(experts: int, one: Parameter) -> Parameter:
+    """A device that sees only its own experts draws what the whole layer would for those."""
+
     def initialize(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        keys = jax.random.split(key, shape[0])
+        keys = jax.random.split(key, experts)
+        if shape[0] < experts:
+            keys = keys.reshape(-1, shape[0], *keys.shape[1:])[jax.lax.axis_index(expert_axis())]
         return jax.vmap(lambda key: one.initializer(key, shape[1:], dtype))(keys)
 
-    return Parameter((experts, *one.shape), initialize, one.axes)
+    return Parameter((experts_in_view(experts), *one.shape), initialize, one.axes)
 
 
 @dataclass(eq=False, repr=False)
@@ -112,7 +116,7 @@ class MoE(Layer):
         return (experts_in_view(self.num_experts),)
 
     def _parts(self) -> Parts:
-        (experts,), n = self._groups(), self._activation().branches
+        experts, n = self.num_experts, self._activation().branches
         outer, inner = self.hidden_size, self.ffn_hidden_size
         each = kernel_initializer(self.kernel_init, DEFAULT_KERNEL_INIT)
         router = kernel_initializer(self.router_init, DEFAULT_KERNEL_INIT)
