@@ -129,6 +129,12 @@ def test_a_gate_that_ends_inside_a_block():
         same_bytes(dict(export.named_tensors(model)), want)
 
 
+def test_half_a_shared_expert_is_warned_of():
+    model = te.convert(moe("qwen2_moe"), STEADY["row"], "gate_proj")
+    with pytest.warns(export.ExportWarning, match="fuse '.*shared_expert.up_proj' with a layer"):
+        export.named_tensors(model)
+
+
 def test_experts_that_are_left(tmp_path, out):
     model = moe()
     model.save_pretrained(tmp_path / "apart")

@@ -267,12 +267,18 @@ class _View:
         return self.form.config(self.choice.listed())
 
     def warn(self, *notes: str) -> None:
-        """Of these, and of scales that vLLM will not keep apart."""
+        """Of these, and of layers and scales that vLLM will not keep apart."""
         groups = (each.layers for each in self.products if not each.peers)
         if apart := [name for each in self.products if not each.as_trained for name in each.layers]:
             notes += (
                 f"{_choice.some(apart)} are quantized apart, so their codes are not those of "
                 "training, where a block spans the end of the gate and the start of up",
+            )
+        left = self.choice.left
+        if halves := [name for name in self.choice.quantized if _choice.fused_with(name, left)]:
+            notes += (
+                f"vLLM refuses to fuse {_choice.some(halves)} with a layer that is left; "
+                "give convert's skip all of q, k and v, or both gate and up",
             )
         for note in *notes, *_choice.unshared(groups, self.form):
             warnings.warn(note, ExportWarning, stacklevel=3)
