@@ -17,13 +17,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import attention_kernels
 import grouped_kernels
 import triton
 
 from narrowcast_backends.backend import lower
 from narrowcast_backends.compiler import compile_kernel
 from narrowcast_backends.cuda.targets import TARGETS as NVIDIA
-from narrowcast_backends.kernels import pad, swizzle
+from narrowcast_backends.kernels import attention, pad, swizzle
 from narrowcast_backends.kernels.matmul import is_native
 from narrowcast_backends.program import Kernel, Launch
 from narrowcast_backends.rocm.targets import TARGETS as AMD
@@ -40,6 +41,7 @@ from narrowcast_core.numerics.narrow import scale_spec
 from narrowcast_core.numerics.norms import Norm
 from narrowcast_core.ops import cross_entropy
 from narrowcast_core.ops.apply import Apply
+from narrowcast_core.ops.attention import Attend, QuantizeHeads
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.grouped.products import GroupedMatmul, GroupedWgrad
 from narrowcast_core.ops.grouped.quantize import GroupedQuantize
@@ -179,6 +181,7 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     yield from grouped_kernels.cases(arch, everything)
     if everything or arch in ("sm90", "gfx942"):  # These kernels have no code for one chip.
         yield from _cross_entropy_cases()
+        yield from attention_kernels.cases(arch, everything)
     if everything:
         yield "rope backward", Rope(interleaved=True, transposed=True), (qkv, table, table)
 
@@ -262,6 +265,13 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         names = {"e4m3": "fp8", "e5m2": "bf8"} if arch in AMD else {}
         lhs, rhs = (names.get(c.format[:4], c.format) for c in (op.product.lhs, op.product.rhs))
         return [_for(_FP8_PRODUCT, arch).format(lhs=lhs, rhs=rhs)]
+    if isinstance(op, Attend) and kernel != "pad_kernel":
+        if not attention.is_native(op, arch):
+            return [_for(_BF16_PRODUCT, arch)]
+        name = "fp8" if arch in AMD else "e4m3"
+        return [_for(_FP8_PRODUCT, arch).format(lhs=name, rhs=name)]
+    if isinstance(op, QuantizeHeads) and kernel != "pad_kernel":
+        return [_for(_WIDE_LOAD, arch), _for(_WIDE_STORE, arch)]
     if kernel in ("amax_kernel", "row_dots_kernel", "encode_master_kernel"):
         return [_for(_WIDE_LOAD, arch)]
     if kernel == "transpose_kernel":
@@ -328,7 +338,8 @@ def _faults(op: Op, launch: Launch, target: Target) -> tuple[list[str], str]:
     for what, pattern in ("reads", r"tt\.load .*ptr<bf16>"), ("activates", r"math\.exp2"):
         # The compiler may choose to do the work again for the second layout.
         written, done = (len(re.findall(pattern, compiled.asm[ir])) for ir in ("ttir", "ttgir"))
-        if done > written and not isinstance(op, GroupedMatmul | GroupedWgrad):  # Those prefetch.
+        pipelined = isinstance(op, GroupedMatmul | GroupedWgrad | Attend)  # It copies a step.
+        if done > written and not pipelined:
             faults.append(f"{what} {done} times, not {written}")
     sizes, registers, spills = (_nvidia_facts if nvidia else _amd_facts)(compiled)
     # What the launcher passes: addresses, sizes, and Triton's two scratch pointers.

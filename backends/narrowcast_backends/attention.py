@@ -5,6 +5,7 @@ and the first kernel with none is taken. "chunked", the plain form, has none.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
@@ -12,8 +13,9 @@ from typing import NamedTuple, TypeAlias
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Device
 from narrowcast_core.attention.call import UNBOUNDED, Call
+from narrowcast_core.attention.fp8 import MAX_SIZE
 
-FALLBACK = "chunked"
+FP8, FALLBACK = "fp8", "chunked"
 Objections: TypeAlias = Iterator[str]
 
 
@@ -156,6 +158,22 @@ def _cudnn(call: Call, site: Site) -> Objections:
         yield "its windows and bottom-right masks need as many keys as queries"
 
 
+def _fp8(call: Call, site: Site) -> Objections:
+    """Our own kernel, which only a recipe asks for."""
+    yield from _lacks(call, "dropout")
+    if call.partial:
+        yield "it takes no keys from other devices"
+    yield from _lacks(call, "mask", "bias", "ALiBi", "sinks", "return_max_logit")
+    if call.sequences != "whole":
+        yield f"it takes no {call.sequences} sequences"
+    if (size := max(call.key_size, call.value_size)) > MAX_SIZE:
+        yield f"its heads are at most {MAX_SIZE} wide, not {size}"
+    if call.scale <= 0:
+        yield "it needs a scale above 0"
+    if site.gpu:
+        yield from _tensor_cores(call, site)
+
+
 KERNELS: Mapping[str, Mapping[str, Callable[[Call, Site], Objections]]] = {
     "torch": {"sdpa": _sdpa, "varlen": _varlen, "sdpa_expanded": _sdpa_expanded, "flex": _flex},
     "jax": {"cudnn": _cudnn},
@@ -167,8 +185,9 @@ KERNELS: Mapping[str, Mapping[str, Callable[[Call, Site], Objections]]] = {
 def choose(call: Call, site: Site, plain: bool = False) -> Choice:
     """With `plain`, the user has asked for the reference."""
     declined, kernel = {}, FALLBACK
-    for name, objections in KERNELS[site.framework].items():
-        if plain:
+    kernels = ({FP8: _fp8} if call.fp8 else {}) | dict(KERNELS[site.framework])
+    for name, objections in kernels.items():
+        if plain and name != FP8:  # Its ops have a reference of their own.
             declined[name] = "NARROWCAST_BACKEND=reference"
         elif call.empty:
             declined[name] = "there are no queries or no keys"
@@ -183,17 +202,31 @@ def choose(call: Call, site: Site, plain: bool = False) -> Choice:
 _last: Choice | None = None
 
 
-def route(call: Call, site: Site) -> str:
-    """Chooses under the current dispatcher, and keeps the choice for the user to see."""
-    global _last
+def _chosen(call: Call, site: Site, what: str) -> Choice:
+    """Under the current dispatcher, with a warning of any surprise."""
     dispatcher = dispatch.current()
     plain = site.gpu and dispatcher.requested == "reference"
-    _last = choice = choose(call, site, plain)
+    choice = choose(call, site, plain)
+    if FP8 in choice.declined and not call.empty:
+        message = f"Attention runs in high precision, despite fp8_dpa: {choice.declined[FP8]}"
+        warnings.warn(message, dispatch.FallbackWarning, stacklevel=1)
     # In float32 the fused kernels are the exception, so the fallback is no surprise.
     surprising = site.gpu and not plain and not call.empty and call.dtype != "float32"
     if choice.kernel == FALLBACK and surprising:
-        dispatcher.warn("Attention", "; ".join(f"{k}: {why}" for k, why in choice.declined.items()))
+        dispatcher.warn(what, "; ".join(f"{k}: {why}" for k, why in choice.declined.items()))
+    return choice
+
+
+def route(call: Call, site: Site) -> str:
+    """Chooses, and keeps the choice for the user to see."""
+    global _last
+    _last = choice = _chosen(call, site, "Attention")
     return choice.kernel
+
+
+def route_backward(call: Call, site: Site) -> str:
+    """The kernel for the gradients of a call that ran on "fp8"."""
+    return _chosen(call._replace(fp8=""), site, "FP8 attention's backward pass").kernel
 
 
 def last_choice() -> Choice | None:

@@ -11,8 +11,10 @@ from narrowcast_backends import portable, user_kernel
 from narrowcast_backends.kernels import (
     amax,
     apply,
+    attention,
     cross_entropy,
     dequantize,
+    heads,
     matmul,
     norm,
     permute,
@@ -34,6 +36,7 @@ from narrowcast_backends.target import DeclinedError, RefusedError, Target
 from narrowcast_core.host import Arrays, Specs
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.apply import Apply
+from narrowcast_core.ops.attention import Attend, DequantizeHeads, QuantizeHeads
 from narrowcast_core.ops.cross_entropy import CrossEntropy, CrossEntropyGradient, JoinShards
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.grouped.codes import GroupedDequantize, GroupedTranspose
@@ -57,6 +60,9 @@ from narrowcast_core.ops.update_scales import UpdateScales
 KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Amax: amax.lower,
     Apply: apply.lower,
+    Attend: attention.lower,
+    QuantizeHeads: heads.lower_quantize,
+    DequantizeHeads: heads.lower_dequantize,
     CrossEntropy: cross_entropy.lower,
     CrossEntropyGradient: cross_entropy.lower_gradient,
     JoinShards: cross_entropy.lower_join,

@@ -1,4 +1,4 @@
-"""A small trial of each product, before a chip's microscaling paths first serve it.
+"""A small trial before a chip's microscaling paths, or FP8 attention, first serve.
 
 Those paths were written from the vendors' documents, with no such chip at hand.
 """
@@ -15,6 +15,7 @@ from narrowcast_core.arranged import arranged
 from narrowcast_core.capabilities import ARCHITECTURES, dotted, microscaling
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays, Host
+from narrowcast_core.ops.attention import Attend, QuantizeHeads, head_cast
 from narrowcast_core.ops.dequantize import values
 from narrowcast_core.ops.grouped.products import GroupedMatmul, GroupedWgrad
 from narrowcast_core.ops.grouped.quantize import GroupedQuantize
@@ -102,6 +103,16 @@ class _Trial:
         self.run(GroupedMatmul(product, "bfloat16"), slabs, places, None, *rows[:3], *w[:3])
         self.run(GroupedWgrad(product, "float32"), slabs, spans, *rows[3:6], *cols[3:6])
 
+    def attention(self, element: str) -> None:
+        cast, codes = head_cast(element), list[Array]()
+        for heads, transposed in (2, False), (1, False), (1, True):
+            op, x = QuantizeHeads(cast, transposed), self.matrix(1, _M, heads, 128)
+            got = self._host.run(op, x)
+            for found, want in zip(got, self.expected(op, (x,)), strict=True):
+                self.compare("QuantizeHeads", found, want, 0)
+            codes += got
+        self.run(Attend(cast, "bfloat16", 2**-7, right=0), *codes)
+
 
 _passed: set[tuple[object, ...]] = set()
 
@@ -120,20 +131,31 @@ def vouch(
     ):
         return
     for product in products:
-        if (key := (dispatcher, device, product, grouped)) in _passed:
-            continue
-        trial = _Trial(bench)
-        try:
-            # Whatever this thread is tracing or recording, a new one is not.
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(
-                    functools.partial(trial.grouped if grouped else trial.dense, product)
-                ).result()
-        except MismatchError as fault:
-            versions = ", ".join(f"{name} {dotted(v)}" for name, v in dispatcher.versions.items())
-            raise MismatchError(
-                f"on {arch} ({versions}), a trial of {product} failed: {fault}. Nothing was "
-                "computed with it. Please report this with the output of `narrowcast check`; "
-                "until it is mended, use another recipe, or NARROWCAST_BACKEND=reference"
-            ) from None
-        _passed.add(key)
+        method = _Trial.grouped if grouped else _Trial.dense
+        _try_once(dispatcher, device, bench, method, product)
+
+
+def vouch_attention(dispatcher: Dispatcher, device: Device, bench: Bench, element: str) -> None:
+    """The same for FP8 attention in that format, on any GPU."""
+    if device.kind == "gpu" and dispatcher.serves(device):
+        _try_once(dispatcher, device, bench, _Trial.attention, element)
+
+
+def _try_once(
+    dispatcher: Dispatcher, device: Device, bench: Bench, method: Callable[..., None], subject: Any
+) -> None:
+    if (key := (dispatcher, device, subject, method)) in _passed:
+        return
+    try:
+        # Whatever this thread is tracing or recording, a new one is not.
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(method, _Trial(bench), subject).result()
+    except MismatchError as fault:
+        arch = dispatcher.capabilities(device).arch
+        versions = ", ".join(f"{name} {dotted(v)}" for name, v in dispatcher.versions.items())
+        raise MismatchError(
+            f"on {arch} ({versions}), a trial of {subject} failed: {fault}. Nothing was "
+            "computed with it. Please report this with the output of `narrowcast check`; "
+            "until it is mended, use another recipe, or NARROWCAST_BACKEND=reference"
+        ) from None
+    _passed.add(key)

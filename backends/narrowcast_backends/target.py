@@ -43,6 +43,8 @@ class Tiles:
     matmul_skinny: Tile
     """For an input with no more rows than it has. Reading the weight takes all the time, so it is
     narrow, to keep every multiprocessor reading."""
+    attention: Tile
+    """Queries, at most 128, by 128 keys."""
 
 
 @dataclass(frozen=True)

@@ -68,6 +68,8 @@ class Plan(Recipe, Value):
         history: how the scales of delayed casts are updated.
         dequantize_saved: high-precision gradients use fprop's operands, dequantized, instead of
             the originals.
+        fp8_dpa: attention's own two products are in FP8, in the forward pass.
+        fp8_mha: the same, and attention saves its output as codes too.
     """
 
     fprop: Product | None
@@ -76,13 +78,17 @@ class Plan(Recipe, Value):
     _: KW_ONLY
     history: History = History()  # noqa: RUF009 (frozen)
     dequantize_saved: bool = False
+    fp8_dpa: bool = False
+    fp8_mha: bool = False
 
     def __post_init__(self) -> None:
         _check_type("fprop", self.fprop, Product, optional=True)
         _check_type("dgrad", self.dgrad, Product, optional=True)
         _check_type("wgrad", self.wgrad, Product, optional=True)
         _check_type("history", self.history, History)
-        check_flag("dequantize_saved", self.dequantize_saved)
+        for flag in "dequantize_saved", "fp8_dpa", "fp8_mha":
+            check_flag(flag, getattr(self, flag))
+        object.__setattr__(self, "fp8_dpa", self.fp8_dpa or self.fp8_mha)
         if self.dequantize_saved and self.dgrad and self.wgrad:
             raise ValueError("dequantize_saved=True needs dgrad or wgrad to be None")
         if self.dequantize_saved and not self.fprop:

@@ -72,8 +72,6 @@ class Named(Recipe):
     backward_override: str | None = None
 
     def __post_init__(self) -> None:
-        owner = type(self).__name__
-        check_defaults(owner, fp8_dpa=(self.fp8_dpa, False), fp8_mha=(self.fp8_mha, False))
         overrides = None, "high_precision", "dequantized"
         check_choice("backward_override", self.backward_override, overrides)
         self.plan()
@@ -87,11 +85,10 @@ class Named(Recipe):
         return self._overridden(self._build())
 
     def _overridden(self, plan: Plan) -> Plan:
-        if self.backward_override is None:
-            return plan
-        return Plan(
-            plan.fprop, None, None, dequantize_saved=self.backward_override == "dequantized"
-        )
+        if self.backward_override is not None:
+            dequantized = self.backward_override == "dequantized"
+            plan = Plan(plan.fprop, None, None, dequantize_saved=dequantized)
+        return replace(plan, fp8_dpa=self.fp8_dpa, fp8_mha=self.fp8_mha)
 
     def plan(self) -> Plan:
         return self._built

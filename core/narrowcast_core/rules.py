@@ -119,6 +119,7 @@ def _mixed(first: Plan, second: Plan, third: Plan) -> Plan:
     precise = [plan for plan, product in ((second, dgrad), (third, wgrad)) if not product]
     dequantizes = bool(fprop and precise) and all(plan.dequantize_saved for plan in precise)
     plan = Plan(fprop, dgrad, wgrad, dequantize_saved=dequantizes)
+    plan = replace(plan, fp8_dpa=first.fp8_dpa, fp8_mha=first.fp8_mha)
     if plan.delayed:
         return replace(plan, history=next(p.history for p in (first, second, third) if p.delayed))
     return plan

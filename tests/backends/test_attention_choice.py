@@ -1,13 +1,17 @@
 """Which kernel an attention call goes to, on any device."""
 
 import warnings
+from dataclasses import replace
 
 import pytest
 
-from narrowcast_backends import attention, dispatch
+from narrowcast_backends import attention, dispatch, first_use
 from narrowcast_backends.attention import Site, choose
+from narrowcast_backends.backend import KERNELS
 from narrowcast_backends.dispatch import Device, Dispatcher, FallbackWarning
+from narrowcast_backends.kernels.attention import lower
 from narrowcast_core.attention.call import Call
+from narrowcast_core.ops.attention import Attend
 
 LLAMA = Call("bfloat16", 32, 8, 128, 128, right=0, square=True)
 H100 = Device("gpu", 0, "sm90")
@@ -86,3 +90,35 @@ def test_the_reference_can_be_asked_for():
     with dispatch.using(Dispatcher("reference", None)):
         assert attention.route(LLAMA, Site("torch", H100)) == "chunked"
     assert attention.last_choice().declined["sdpa"] == "NARROWCAST_BACKEND=reference"
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"left": 1023}, None),
+        ({"value_size": 256}, "at most 128 wide"),
+        ({"dtype": "float32"}, "not float32"),
+        ({"partial": True}, "other devices"),
+        ({"scale": -1.0}, "above 0"),
+    ],
+)
+def test_fp8_comes_first_where_a_recipe_asks_for_it(changes, reason):
+    choice = choose(LLAMA._replace(fp8="e4m3", **changes), Site("torch", H100))
+    assert reason in choice.declined["fp8"] if reason else choice.kernel == "fp8"
+
+
+def test_fp8s_first_use_on_a_gpu_is_tried(monkeypatch):
+    import torch
+
+    from narrowcast.torch import _host as torch_host
+
+    dispatcher = Dispatcher("cuda", "sm90")
+    monkeypatch.setattr(dispatcher, "serves", lambda device: True)
+    trial = dispatcher, H100, torch_host.bench(torch.device("cpu")), "e4m3"
+    with dispatch.using(dispatcher):
+        with monkeypatch.context() as patch:
+            patch.setitem(KERNELS, Attend, lambda op, *rest: lower(replace(op, right=1), *rest))
+            with pytest.raises(first_use.MismatchError, match="Attend has a"):
+                first_use.vouch_attention(*trial)
+        torch_host._resolve.cache_clear()
+        first_use.vouch_attention(*trial)

@@ -83,7 +83,7 @@ def test_options_take_effect():
         (lambda: r.DelayedScaling(backward_override="dequantized"), "backward_override"),
         (lambda: r.DelayedScaling(interval=2), "interval=2"),
         (lambda: r.DelayedScaling(histroy=2), "histroy"),
-        (lambda: r.Float8CurrentScaling(fp8_dpa=True), "fp8_dpa=True"),
+        (lambda: r.Float8CurrentScaling(fp8_dpa="yes"), "fp8_dpa .* 'yes'"),
         (lambda: r.Float8CurrentScaling(fp8_gemm_dgrad=True), "MMParams"),
         (lambda: r.Float8BlockScaling(x_block_scaling_dim=2), "at most one"),
         (lambda: r.Float8BlockScaling(w_block_scaling_dim=3), "got 3"),

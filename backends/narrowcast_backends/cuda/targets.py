@@ -18,9 +18,10 @@ _SMALL = Tiles(
     matmul_fast=Tile(128, 64, 8, 3),
     matmul_emulated=Tile(128, 64, 8, 2),
     matmul_skinny=Tile(64, 64, 4, 4),
+    attention=Tile(64, 128, 8, 2),
 )
 _LARGE = replace(_SMALL, matmul=Tile(128, 128, 8, 3), matmul_fast=Tile(128, 128, 8, 3))
-_HOPPER = replace(_LARGE, matmul_fast=Tile(128, 256, 8, 3))
+_HOPPER = replace(_LARGE, matmul_fast=Tile(128, 256, 8, 3), attention=Tile(128, 128, 8, 3))
 
 # Before sm90, Triton reaches FP8 through fp16, and so rounds twice.
 _OCP = "e4m3", "e5m2"

@@ -14,6 +14,7 @@ _CDNA = Tiles(
     matmul_fast=Tile(128, 128, 8, 2),
     matmul_emulated=Tile(128, 64, 8, 1),
     matmul_skinny=Tile(32, 32, 4, 2),
+    attention=Tile(128, 128, 4, 2),
 )
 _RDNA = replace(
     _CDNA,
@@ -22,6 +23,7 @@ _RDNA = replace(
     matmul=Tile(128, 64, 8, 2),
     matmul_fast=Tile(128, 64, 8, 2),
     matmul_emulated=Tile(64, 32, 8, 1),
+    attention=Tile(64, 128, 16, 1),
 )
 _KIB = 1024
 

@@ -66,6 +66,10 @@ class Call(NamedTuple):
     """Whether there are no queries or no keys."""
     partial: bool = False
     """Whether it runs block by block, each giving its log-sum-exp."""
+    fp8: str = ""
+    """The element format of its products, if the recipe asks for FP8."""
+    fp8_output: bool = False
+    """Whether FP8 attention saves its output as codes too."""
 
     @property
     def banded(self) -> bool:

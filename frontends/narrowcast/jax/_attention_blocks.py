@@ -111,17 +111,21 @@ _BACKWARD = (
 )
 
 
+def has_backward() -> bool:
+    try:
+        rule = _cudnn()._dot_product_attention_bwd_rule
+    except (ImportError, AttributeError):
+        return False
+    return tuple(inspect.signature(rule).parameters) == _BACKWARD
+
+
 def cudnn_obstacle(place: Context, call: Call, x: Operands) -> str:
     if call.bias_array:
         return "under context parallelism it takes no bias"
     for a in x.query, x.key:
         if (total := place.total(a.shape[1])) % (4 * place.group.size):
             return f"under context parallelism {total} tokens would give it blocks of odd length"
-    try:
-        known = tuple(inspect.signature(_cudnn()._dot_product_attention_bwd_rule).parameters)
-    except (ImportError, AttributeError):
-        known = ()
-    return "" if known == _BACKWARD else f"JAX {jax.__version__} has no backward pass for a block"
+    return "" if has_backward() else f"JAX {jax.__version__} has no backward pass for a block"
 
 
 def _seen(call: Call, x: Operands) -> Array:

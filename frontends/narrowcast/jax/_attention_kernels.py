@@ -13,7 +13,7 @@ from jax import lax
 from jax.custom_batching import sequential_vmap
 
 from narrowcast.jax._host import JaxHost, device_of
-from narrowcast_backends.attention import Site, route
+from narrowcast_backends.attention import FP8, Site, route, route_backward
 from narrowcast_core.attention import plain
 from narrowcast_core.attention.call import UNBOUNDED, Call
 from narrowcast_core.attention.operands import PADDING, Operands
@@ -66,12 +66,18 @@ def _cudnn_missing() -> str:
     return ""
 
 
-def choose(call: Call, query: Array, obstacle: Callable[[], str]) -> str:
-    """`obstacle` gives any reason, in the operands or the mesh, why cuDNN cannot take the call."""
+def choose(call: Call, query: Array, obstacle: Callable[[], str]) -> tuple[str, Call]:
+    """The framework's kernel, and the call. If that is still in FP8, the kernel is for backward.
+
+    `obstacle` gives any reason, in the operands or the mesh, why cuDNN cannot take the call.
+    """
     device = device_of(query)
     obstacles = (("cudnn", obstacle() or _cudnn_missing()),) if device.kind == "gpu" else ()
     deterministic = bool(_DETERMINISTIC.search(os.environ.get("XLA_FLAGS", "")))
-    return route(call, Site("jax", device, deterministic, obstacles))
+    site = Site("jax", device, deterministic, obstacles)
+    if (kernel := route(call, site)) == FP8:
+        return route_backward(call, site), call
+    return kernel, call._replace(fp8="", fp8_output=False)
 
 
 def run(kernel: str, call: Call, x: Operands, rng: Array) -> Result:

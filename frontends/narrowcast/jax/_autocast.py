@@ -19,6 +19,10 @@ def active() -> Setting | None:
     return _active.value  # type: ignore[no-any-return]
 
 
+def within(setting: Setting | None) -> contextlib.AbstractContextManager[None]:
+    return _active(setting)  # type: ignore[no-any-return]
+
+
 def make_setting(recipe: Recipe | None, emulate: bool) -> Setting:
     check_flag("emulate", emulate)
     recipe = capabilities().default_recipe() if recipe is None else check_recipe(recipe)

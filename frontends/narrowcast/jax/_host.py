@@ -257,8 +257,11 @@ class JaxHost(_Arithmetic):
 HOST = JaxHost()
 
 
+def bench(dispatcher: Dispatcher, device: Device) -> first_use.Bench:
+    return first_use.Bench(JaxHost(dispatcher, device), jnp.asarray, jax.jit)
+
+
 def vouch(dispatcher: Dispatcher, device: Device, plan: Any, grouped: bool = False) -> None:
     """For a plan that has been admitted, or None."""
     products = tuple(plan.products()) if plan else ()
-    bench = first_use.Bench(JaxHost(dispatcher, device), jnp.asarray, jax.jit)
-    first_use.vouch(dispatcher, device, bench, products, grouped)
+    first_use.vouch(dispatcher, device, bench(dispatcher, device), products, grouped)

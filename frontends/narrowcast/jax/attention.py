@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 
 from narrowcast.jax import (
     _attention_blocks,
+    _attention_fp8,
     _attention_kernels,
     _attention_mesh,
     _attention_ring,
@@ -79,6 +80,8 @@ def dot_product_attention(
     context_parallel_strategy: CPStrategy | str = CPStrategy.DEFAULT,
 ) -> Any:
     """`softmax(scale * query @ key.T + bias) @ value`, as `[b, s, h, value size]`.
+
+    Inside `autocast`, a recipe's `fp8_dpa` puts its two products in FP8.
 
     Args:
         query, key, value: `[b, s, h, d]`, and `[b, t, groups, d]`. Under "bs3hd" and "t3hd" `query`
@@ -171,10 +174,14 @@ def dot_product_attention(
         max_logit=bool(return_max_logit),
         empty=0 in (b, s, t),
     )
+    call = _attention_fp8.requested(call, q)
     split = _attention_mesh.split_of(q, place)
     # A block can be given any mask, and the sinks are merged in afterwards.
-    asked = call._replace(masked=True, sinks=False) if place else call
-    kernel = _attention_kernels.choose(asked, q, lambda: _cudnn_obstacle(call, x, place, split))
+    asked = call._replace(masked=True, sinks=False, partial=True) if place else call
+    kernel, asked = _attention_kernels.choose(
+        asked, q, lambda: _cudnn_obstacle(call, x, place, split)
+    )
+    call = call._replace(fp8=asked.fp8, fp8_output=asked.fp8_output)
     mapped = split.sequence or (kernel == "cudnn" and split.manual and not split.unknown)
     rng = own_key(dropout_rng, q, data_axes() + tensor_axes()) if dropout else None
     out, largest = _attend(
@@ -208,7 +215,9 @@ def _attend(
         if place:
             return _attention_ring.run(kernel, call, place, x, rng)
         # cuDNN's call does not sum the gradient of an operand that several devices share.
-        x = _attention_mesh.alike(x) if kernel == "cudnn" else x
+        x = _attention_mesh.alike(x) if kernel == "cudnn" or call.fp8 else x
+        if call.fp8:
+            return _attention_fp8.attend(kernel, call, *x[:3]), None
         return _attention_kernels.run(kernel, call, x, rng)
 
     def attend(x: Operands, given: SequenceDescriptor | None, offset: Array, rng: Array) -> Any:

@@ -220,12 +220,14 @@ class TorchHost:
 HOST = TorchHost()
 
 
-def vouch(
-    dispatcher: Dispatcher, device: torch.device, products: Any, grouped: bool = False
-) -> None:
+def bench(device: torch.device) -> first_use.Bench:
     def make(values: Any, dtype: str) -> Tensor:
         return torch.tensor(values, device=device).to(getattr(torch, dtype))
 
-    first_use.vouch(
-        dispatcher, describe(device), first_use.Bench(HOST, make), tuple(products), grouped
-    )
+    return first_use.Bench(HOST, make)
+
+
+def vouch(
+    dispatcher: Dispatcher, device: torch.device, products: Any, grouped: bool = False
+) -> None:
+    first_use.vouch(dispatcher, describe(device), bench(device), tuple(products), grouped)

@@ -1,13 +1,13 @@
 """Layers' names: their own or, failing that, their paths in a model."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch import _context
-from narrowcast.torch.module._scaled import Scaled
+from narrowcast.torch.module._scaled import Scaled, Unscaled
 from narrowcast_core.rules import needs_name
 
 _M = TypeVar("_M", bound=Module)
@@ -16,12 +16,12 @@ _WRAPPED = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 
 def name_layers(model: _M) -> _M:
     """Names each layer that was given no `name` by its path in `model`, and returns the model."""
-    for path, layer in layers_in(model):
+    for path, layer in layers_in(model, Scaled | Unscaled):
         layer._narrowcast_name = path
     return model
 
 
-def layers_in(model: Module) -> list[tuple[str, Scaled]]:
+def layers_in(model: Module, kind: Any = Scaled) -> list[tuple[str, Scaled]]:
     """The paths leave out the wrappers of DDP, checkpoints and `torch.compile`."""
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
@@ -32,7 +32,7 @@ def layers_in(model: Module) -> list[tuple[str, Scaled]]:
     return [
         (".".join(part for part in path.split(".") if part not in _WRAPPED), layer)
         for path, layer in model.named_modules()
-        if isinstance(layer, Scaled)
+        if isinstance(layer, kind)
     ]
 
 

@@ -43,6 +43,7 @@ def _measure(framework: str, options: argparse.Namespace) -> list[dict[str, Any]
         {name: RECIPES[name] for name in options.recipe},
     )
     native = {name: on_gpu and here.supports(recipe).native for name, recipe in RECIPES.items()}
+    native["fp8_dpa"] = native["current"]
     return [
         {
             "framework": framework,
@@ -79,6 +80,6 @@ def render(report: dict[str, Any]) -> str:
         ]
         tables.append(table([[title, *(_COLUMNS[key][0] for key in keys)], *rows]))
     nothing = (
-        "Nothing was timed: only linear and mlp run in JAX, and graph and quantize need a GPU."
+        "Nothing was timed: JAX runs only linear, mlp and attention; graph and quantize need a GPU."
     )
     return "\n\n".join([info.describe(report), *(tables or [nothing])])

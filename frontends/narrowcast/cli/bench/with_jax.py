@@ -8,7 +8,15 @@ import jax
 from flax import linen as nn
 
 import narrowcast.jax as te
-from narrowcast.cli.bench.workload import Sizes, Variant, Workload, linear_name
+from narrowcast.cli.bench.workload import (
+    FP8_ATTENTION,
+    HEADS,
+    Heads,
+    Sizes,
+    Variant,
+    Workload,
+    linear_name,
+)
 from narrowcast.recipe import Recipe
 
 _MLP_ROWS = 4096
@@ -66,6 +74,23 @@ def _versus(
     return Workload(name, variants, jax.block_until_ready, peers=("Flax FP8",))
 
 
+def _attention(size: Heads, dtype: str) -> Workload:
+    """The baseline is cuDNN's where there is one. The time of FP8 includes quantizing."""
+    keys = jax.random.split(jax.random.key(0), 3)
+    operands = [jax.random.normal(*each, dtype) for each in zip(keys, size.shapes, strict=True)]
+
+    def forward(quantized: bool) -> Variant:
+        @jax.jit
+        def step(*operands: jax.Array) -> Any:
+            with te.autocast(quantized, FP8_ATTENTION, emulate=True):
+                return te.attention.dot_product_attention(*operands)
+
+        return Variant(functools.partial(step, *operands))
+
+    variants = {dtype: lambda: forward(False), "fp8_dpa": lambda: forward(True)}
+    return Workload(size.name, variants, jax.block_until_ready)
+
+
 def workloads(
     kinds: Collection[str], sizes: Sizes, dtype: str, recipes: Mapping[str, Recipe]
 ) -> Iterator[Workload]:
@@ -73,6 +98,8 @@ def workloads(
         stock = functools.partial(_stock_linear, shape[2], dtype)
         ours = te.flax.DenseGeneral(shape[2], use_bias=False, dtype=dtype)
         yield _versus(linear_name(shape), stock, ours, shape, dtype, recipes)
+    if "attention" in kinds:
+        yield _attention(HEADS[sizes], dtype)
     if "mlp" in kinds:
         block = sizes.block._replace(sequences=1, length=min(sizes.block.rows, _MLP_ROWS))
         fused = te.flax.LayerNormMLP(

@@ -11,6 +11,7 @@ from torch import Tensor
 import narrowcast.torch as te
 from narrowcast._extras import installed
 from narrowcast.cli.bench import (
+    attention,
     cross_entropy,
     decode,
     experts,
@@ -161,6 +162,8 @@ def workloads(
         if kind in kinds:
             theirs, mine = (functools.partial(layer, block) for layer in layers)
             yield _versus(name, theirs, mine, (batch, batch), dtype, recipes, fused=True)
+    if "attention" in kinds:
+        yield attention.workload(workload.HEADS[sizes], dtype, _wait)
     if "decode" in kinds:
         yield decode.workload(sizes.decode, dtype, recipes, _wait)
     for size in workload.EXPERTS[sizes] if "experts" in kinds else ():

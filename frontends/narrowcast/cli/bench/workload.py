@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from narrowcast_core.cast import Cast
+from narrowcast_core.recipes import Float8CurrentScaling
 
 ROUNDS = 7
 _BURST_SECONDS = 0.1
@@ -31,6 +32,24 @@ class Block(NamedTuple):
         return f"RMSNorm + SwiGLU MLP {self.rows} x {self.hidden} x {self.inner}"
 
 
+class Heads(NamedTuple):
+    """A batch for attention."""
+
+    sequences: int
+    length: int
+    heads: int
+    groups: int
+    size: int
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [(*self[:2], count, self.size) for count in (self.heads, self.groups, self.groups)]
+
+    @property
+    def name(self) -> str:
+        return "causal attention, forward, {} x {} x {}/{} x {}".format(*self)
+
+
 class Sizes(NamedTuple):
     linear: tuple[tuple[int, int, int], ...]
     """Rows, inputs and outputs."""
@@ -50,6 +69,7 @@ KINDS = (
     "linear",
     "mlp",
     "block",
+    "attention",
     "decode",
     "experts",
     "graph",
@@ -59,6 +79,12 @@ KINDS = (
     "cross-entropy",
     "quantize",
 )
+HEADS = {
+    ON_GPU: Heads(2, 8192, 32, 8, 128),
+    ON_CPU: Heads(1, 512, 8, 2, 128),
+    INTERPRETED: Heads(1, 16, 2, 1, 32),
+}
+FP8_ATTENTION = Float8CurrentScaling(fp8_dpa=True)
 PERMUTATIONS = {
     ON_GPU: (16384, 4096, 128, 8),
     ON_CPU: (1024, 512, 16, 2),

@@ -8,7 +8,13 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from narrowcast.cli.check import fused_cases, grouped_cases, rope_cases, routing_cases
+from narrowcast.cli.check import (
+    attention_cases,
+    fused_cases,
+    grouped_cases,
+    rope_cases,
+    routing_cases,
+)
 from narrowcast_backends import dispatch
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.cast import Cast
@@ -17,6 +23,7 @@ from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
 from narrowcast_core.numerics.delayed import AMAX, FITTED, GRAD, INPUT, MULTIPLIER, WEIGHT, History
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.apply import Apply
+from narrowcast_core.ops.attention import Attend, DequantizeHeads, QuantizeHeads, head_cast
 from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Op
@@ -225,6 +232,17 @@ class Suite:
         with dispatch.using(self._reference):
             return self._compare(got, results(lambda x: x), tolerance)
 
+    def _attention(self, op: Attend, shapes: Sequence[tuple[int, ...]]) -> str | None:
+        codes: list[Array] = []
+        for i, shape in enumerate(shapes):
+            quantize, x = QuantizeHeads(op.cast, i == 2, op.sequence_first), (shape, op.dtype)
+            operand = self._values(*x, seed=i)
+            codes += (stored := self._expected(quantize, (operand,)))
+            back = DequantizeHeads(op.cast, op.dtype, i == 2)
+            if fault := self._op(quantize, (operand,)) or self._op(back, stored):
+                return f"operand {i}: {fault}"
+        return self._op(op, tuple(codes), attention_cases.TOLERANCE)
+
     def _grouped_cases(self) -> Iterator[Case]:
         plans, shape = self._plans(RECIPES), self._shapes[1]
         for name, run in grouped_cases.exact(plans, shape):
@@ -308,6 +326,9 @@ class Suite:
             yield Case(case[0], partial(self._op, *case[1:]))
         yield from self._fused_cases()
         yield from self._grouped_cases()
+        cast = head_cast(self._plans(RECIPES)["current"]._forward.lhs.format)
+        for name, attend, sides in attention_cases.cases(cast, max(self._shapes)[0]):
+            yield Case(f"attention {name} {sides[0]}", partial(self._attention, attend, sides))
         from narrowcast.cli.check import cross_entropy_cases  # It imports this module.
 
         yield from cross_entropy_cases.cases(self._framework)

@@ -9,9 +9,11 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
 from narrowcast.jax import _context_parallel
+from narrowcast.jax._autocast import within
 from narrowcast.jax._layers import axes, shards
 from narrowcast.jax._layers.base import Layer, Parameter, Parts
 from narrowcast.jax.attention import CPStrategy, dot_product_attention
+from narrowcast_core.attention import fp8
 from narrowcast_core.attention.call import check_dropout, check_mask_type, check_window
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import Array
@@ -113,22 +115,23 @@ class DotProductAttention(Layer):
         q, k, v = (None if x is None else arranged(self._input(x)) for x in (query, key, value))
         self._check_heads(q, q if k is None or "3" in self.qkv_layout else k)
         dropout_rng = self._dropout_key(deterministic)
-        y = dot_product_attention(
-            q,
-            k,
-            v,
-            sequence_descriptor if mask is None else mask,
-            bias,
-            attn_mask_type=self.attn_mask_type,
-            attn_bias_type=self.attn_bias_type,
-            qkv_layout=self.qkv_layout,
-            scale_factor=self.scale_factor,
-            window_size=self.window_size,
-            softmax_type=self.softmax_type,
-            softmax_offset=self._bind(self._parts()).get("softmax_offset"),
-            dropout_rate=0.0 if dropout_rng is None else self.attention_dropout,
-            dropout_rng=dropout_rng,
-            query_offset=query_offset,
-            **_context_parallel.options_of(self),
-        )
+        with within(fp8.setting_for(self._setting(), self._path())):
+            y = dot_product_attention(
+                q,
+                k,
+                v,
+                sequence_descriptor if mask is None else mask,
+                bias,
+                attn_mask_type=self.attn_mask_type,
+                attn_bias_type=self.attn_bias_type,
+                qkv_layout=self.qkv_layout,
+                scale_factor=self.scale_factor,
+                window_size=self.window_size,
+                softmax_type=self.softmax_type,
+                softmax_offset=self._bind(self._parts()).get("softmax_offset"),
+                dropout_rate=0.0 if dropout_rng is None else self.attention_dropout,
+                dropout_rng=dropout_rng,
+                query_offset=query_offset,
+                **_context_parallel.options_of(self),
+            )
         return checkpoint_name(arranged(y), self.context_checkpoint_name)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _state
 from narrowcast.jax._constraints import entries_for
+from narrowcast.jax._layers.attention import DotProductAttention as Attention
 from narrowcast.jax._layers.base import Child, Layer, Parameter, Parts
 from narrowcast.jax._operands import as_operand
 from narrowcast_core.host import Array
@@ -157,7 +158,7 @@ def name_layers(model: _M) -> _M:
             f"model must be an NNX module; got a {type(model).__name__}. Linen's know their paths"
         )
     for path, layer in nnx.iter_modules(model):
-        if isinstance(layer, Module) and layer._products:
+        if isinstance(layer, Module) and (layer._products or isinstance(layer, Attention)):
             # A stock layer's product goes by that layer's.
             own = path[:-1] if path[-1:] == ("dot_general",) else path
             layer._narrowcast_name = ".".join(map(str, own))

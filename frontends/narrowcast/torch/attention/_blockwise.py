@@ -52,11 +52,14 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     return work.result()
 
 
-def _backward(grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
-    schedule, given = _unpacked(*arguments)
-    work = Backward(Partial(out, lse), grad, *given)
+def _gradients(schedule: Local, given: Any, merged: Partial, grad: Tensor) -> list[Tensor]:
+    work = Backward(merged, grad, *given)
     with torch.autocast(grad.device.type, enabled=False):
         return work.result(*schedule.backward(work.add))
+
+
+def _backward(grad: Tensor, out: Tensor, lse: Tensor, *arguments: Any) -> list[Tensor]:
+    return _gradients(*_unpacked(*arguments), Partial(out, lse), grad)
 
 
 def _fake(_: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
@@ -65,6 +68,19 @@ def _fake(_: Any, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, 
 
 
 _attend = _ops.declare("blockwise_attention", _forward, _backward, _fake, 2, _MORE)
+
+
+def whole_rows(call: Call, x: Operands, ranks: int = 1) -> Sides:
+    s, t = x.query.shape[1] * ranks, x.key.shape[1] * ranks
+    return whole(x.query, s, t - s if call.bottom_right else 0), whole(x.key, t)
+
+
+def gradients(
+    kernel: str, call: Call, x: Operands, sides: Sides, merged: Partial, grad: Tensor
+) -> list[Tensor]:
+    """Of a call on one device, whoever found its output."""
+    schedule = Local(call, x, sides, ALONE)
+    return _gradients(schedule, (kernel, x, None, schedule.parts, schedule.places), merged, grad)
 
 
 def attend(
@@ -83,8 +99,7 @@ def attend(
     whole rows'. In a graph, the op waits for `after`.
     """
     if sides is None:
-        s, t = x.query.shape[1] * group.size, x.key.shape[1] * group.size
-        sides = whole(x.query, s, t - s if call.bottom_right else 0), whole(x.key, t)
+        sides = whole_rows(call, x, group.size)
     out, _, largest = _attend(
         [*_arrays(sides[0]), *_arrays(sides[1]), x.hidden, x.slopes, seed, after],
         *_ops.common_arguments(call, x),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from narrowcast.torch import _seeds
 from narrowcast.torch._collectives import as_group
-from narrowcast.torch.attention import _blockwise, _exchange, _kernels
+from narrowcast.torch.attention import _blockwise, _exchange, _fp8, _kernels
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast.torch.attention._sequences import Side, Sides, check_chunks, require
 from narrowcast_core.attention import context
@@ -144,6 +144,8 @@ def attend_here(
     kernel: str, call: Call, x: Operands, sides: Sides | None, seed: Tensor | None
 ) -> Result:
     """On whole rows."""
+    if kernel == "fp8":
+        return _fp8.attend(call, x), None
     if seed is None:
         return _kernels.run(kernel, call, x, sides)
     if call.partial:

@@ -13,7 +13,7 @@ from narrowcast_core.attention.call import Call
 from narrowcast_core.attention.operands import Operands
 
 
-def _site(device: torch.device) -> Site:
+def site(device: torch.device) -> Site:
     obstacles: tuple[tuple[str, str], ...] = ()
     if device.type == "cuda":
         cuda = torch.backends.cuda
@@ -25,12 +25,13 @@ def _site(device: torch.device) -> Site:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _route(device: torch.device, *fields: Any) -> str:
-    return route(Call(*fields), _site(device))
+    return route(Call(*fields), site(device))
 
 
 def choose(call: Call, device: torch.device) -> str:
-    # Dynamo may have made the two floats symbolic. No kernel cares for their values.
-    return _route(device, *call._replace(scale=1.0, dropout=0.5 if call.dropout else 0.0))  # type: ignore[no-any-return]
+    # Dynamo may have made the two floats symbolic. No kernel cares for their sizes.
+    scale = 0.0 if call.fp8 and call.scale <= 0 else 1.0
+    return _route(device, *call._replace(scale=scale, dropout=0.5 if call.dropout else 0.0))  # type: ignore[no-any-return]
 
 
 def run(kernel: str, call: Call, x: Operands, sides: Sides | None) -> tuple[Tensor, Tensor | None]:

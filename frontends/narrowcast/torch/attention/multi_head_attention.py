@@ -38,7 +38,7 @@ def _check_positionless(mask_type: str, window: Any, bias_type: str | None) -> N
 class MultiheadAttention(Composite):
     """Projects to queries, keys and values, attends, and projects back.
 
-    The projections are quantized inside `autocast`; attention itself is in high precision.
+    The projections are quantized inside `autocast`; attention itself only with `fp8_dpa`.
 
     Args:
         kv_channels: the size of a head; by default, `hidden_size / num_attention_heads`.

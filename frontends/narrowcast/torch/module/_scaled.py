@@ -24,6 +24,12 @@ def _fresh_like(state: Tensor, device: torch.device) -> Tensor:
     return fresh_state(device, len(state) // TENSORS)
 
 
+class Unscaled:
+    """A layer that has no scales, and yet follows the rules for its name."""
+
+    _narrowcast_name: str | None = None
+
+
 class Scaled(torch.nn.Module):
     """A mixin. The state is one fp32 tensor, with three rows for each of the module's products.
 

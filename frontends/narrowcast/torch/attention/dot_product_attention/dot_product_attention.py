@@ -11,11 +11,12 @@ from torch.utils.checkpoint import checkpoint
 
 from narrowcast.torch._context import is_graphed
 from narrowcast.torch._host import dtype_name, resolve_device
-from narrowcast.torch.attention import _context, _inputs, _kernels
+from narrowcast.torch.attention import _context, _fp8, _inputs, _kernels
 from narrowcast.torch.attention._parallel import Parallel
 from narrowcast.torch.attention._sequences import Packing
 from narrowcast.torch.attention.inference import LAYOUTS, InferenceParams
 from narrowcast.torch.module import _arguments
+from narrowcast.torch.module._scaled import Unscaled
 from narrowcast_core.attention import call as checks
 from narrowcast_core.attention.call import Call, MaskType
 from narrowcast_core.attention.operands import Operands
@@ -27,8 +28,10 @@ __all__ = ["DotProductAttention"]
 _NAME = "DotProductAttention"
 
 
-class DotProductAttention(Parallel):
+class DotProductAttention(Parallel, Unscaled):
     """`softmax(scale * query @ key.T + bias) @ value`, over the keys that each query may see.
+
+    Inside `autocast`, a recipe's `fp8_dpa` puts its two products in FP8.
 
     Args:
         kv_channels: the size of a head, or a pair: that of queries and keys, and that of values.
@@ -213,6 +216,7 @@ class DotProductAttention(Parallel):
         if any(n == 0 for n in shape):
             call = call._replace(empty=True)
         call = call._replace(bias=bias_type)
+        call = _fp8.requested(call, self.name or self._narrowcast_name, q.device)
         if cache is not None and step is not None:
             kernel = _kernels.choose(call, q.device)
             out, largest = cache._attend(self.layer_number, step, layout, kernel, call, x)
