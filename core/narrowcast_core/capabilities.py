@@ -29,6 +29,8 @@ class Architecture(NamedTuple):
     """The formats whose block scales its matrix units apply themselves."""
     any_layout: bool = False
     """Whether its BLAS multiplies FP8 matrices that are not contiguous along the summed axis."""
+    scaled_dot: Version = 3, 6
+    """The oldest Triton with which we have seen `dot_scaled` compile to its block-scaled units."""
 
 
 _OCP, _FNUZ = ("e4m3", "e5m2"), ("e4m3fnuz", "e5m2fnuz")
@@ -58,7 +60,7 @@ ARCHITECTURES = {
     "sm103": _blackwell(12, 9, any_layout=True),
     "sm110": _nvidia(13, 0),
     "sm120": _blackwell(12, 8, any_layout=False),
-    "sm121": _blackwell(12, 9, any_layout=False),
+    "sm121": _blackwell(12, 9, any_layout=False)._replace(scaled_dot=(3, 9)),
     "gfx90a": Architecture(),
     "gfx942": _amd(_FNUZ, 6, 2),
     "gfx950": _amd(_OCP, 7, 0)._replace(microscaled=("mxfp8", "mxfp4")),
@@ -214,7 +216,10 @@ class Capabilities:
                 return reason
         if self._obstacle or self._versions is None:
             return self._obstacle
-        for library, oldest in ARCHITECTURES[self.arch].needs.items():
+        needs = dict(ARCHITECTURES[self.arch].needs)
+        if "mxfp4" in map(microscaling, plan.products()):  # No BLAS takes it.
+            needs["triton"] = ARCHITECTURES[self.arch].scaled_dot
+        for library, oldest in needs.items():
             if (found := self._versions.get(library, ())) < oldest:
                 return (
                     f"it needs {library} {dotted(oldest)} or newer; found {dotted(found) or 'none'}"

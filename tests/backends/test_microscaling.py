@@ -14,6 +14,7 @@ from narrowcast_backends.cuda import gemm
 from narrowcast_backends.cuda.gemm import Gemm, Scale
 from narrowcast_backends.recording import record
 from narrowcast_core.arranged import Swizzled, arranged
+from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.host import Spec
 from narrowcast_core.layers.fused import Form, Fused
 from narrowcast_core.ops.quantize import Quantize
@@ -188,6 +189,19 @@ def test_the_first_use_also_tries_what_the_blas_leaves_to_triton(monkeypatch):
     with dispatch.using(dispatch.Dispatcher("cuda", "sm103")), quantized("mxfp8"):  # noqa: SIM117
         with torch.no_grad(), pytest.raises(first_use.MismatchError, match="error of 3, over"):
             linear()(randn(8, 24))
+
+
+@pytest.mark.parametrize("version", ["3.6.0", "3.9.0"])
+def test_sm121_needs_a_newer_triton_for_the_scaled_dot(monkeypatch, version):
+    """Triton 3.6 decodes the MX formats there, and cannot compile NVFP4."""
+    from narrowcast_backends.kernels import matmul
+
+    monkeypatch.setattr(matmul.triton, "__version__", version)
+    found = {"triton": dispatch.parse_version(version), "cuda": (13, 0)}
+    for arch, new in ("sm120", True), ("sm121", version == "3.9.0"):
+        assert matmul.is_native(STEADY["nvfp4"].plan().fprop, arch) == new
+        here = Capabilities(arch, found)
+        assert [here.supports(STEADY[name]).native for name in ("nvfp4", "mxfp4")] == [True, new]
 
 
 def on_blackwell_and_off(run, backend="reference"):

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import narrowcast.torch as te
 from narrowcast.recipe import DelayedScaling
 from narrowcast.torch._delayed import Region
+from narrowcast.torch._host import capabilities
 from support import RECIPES, every_recipe
 from torch_support import DEVICE, assert_equal, error, history, linear, mlp, quantized, randn
 
@@ -167,7 +168,8 @@ def test_inductor_with_changing_rows(name):
 
     counter = CompileCounterWithBackend("inductor")
     assert_equal(run(functools.partial(compiled, backend=counter)), run(lambda f: f))
-    assert counter.frame_count == 2  # The second has a symbolic row count.
+    # The second has a symbolic row count. A chip that reads 64 rows turned has a third for them.
+    assert counter.frame_count == 2 + capabilities()._turns(RECIPES[name].plan())
 
 
 @both_modes

@@ -11,10 +11,11 @@ from typing import Any
 import triton
 import triton.language as tl
 
+from narrowcast_backends.dispatch import parse_version
 from narrowcast_backends.kernels import dequantize, elements, scales, tiles
 from narrowcast_backends.program import Program, Width
 from narrowcast_backends.target import DeclinedError, Target, Tile
-from narrowcast_core.capabilities import ARCHITECTURES, emulation_reason
+from narrowcast_core.capabilities import ARCHITECTURES, emulation_reason, microscaling
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Spec, Specs
 from narrowcast_core.ops.matmul import Matmul
@@ -186,6 +187,8 @@ def matmul_kernel(
 
 def is_native(product: Product, arch: str) -> bool:
     """Whether this kernel can use the low-precision matrix units."""
+    if microscaling(product) and parse_version(triton.__version__) < ARCHITECTURES[arch].scaled_dot:
+        return False
     takes_formats = product.lhs.format == product.rhs.format or ARCHITECTURES[arch].mixes
     return takes_formats and emulation_reason(arch, product) is None
 
