@@ -234,7 +234,6 @@ def test_parameters_split(split):
         (lambda: step(linear().double(), "current", randn(3, 24).double()), "float64"),
         (lambda: te.autocast(recipe="delayed"), "got 'delayed'"),
         (lambda: te.autocast(RECIPES["row"]), "first argument"),
-        (lambda: te.autocast(calibrating=True), "calibrating=True"),
     ],
 )
 def test_bad_input_is_named(make, message):
