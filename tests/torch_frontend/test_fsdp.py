@@ -208,7 +208,7 @@ def zero_rows():
             assert_alike(got[:2], want[:2])
 
 
-class Experts(torch.nn.ModuleList):
+class Experts(torch.nn.Sequential):
     def forward(self, x):
         return self[1 + dist.get_rank()](self[0](x))
 
@@ -218,7 +218,7 @@ def other_experts():
     alone = DelayedScaling(reduce_amax=False)
     for name, kind, recipe in ("mxfp8", "stored", "mxfp8"), ("delayed", "opted", alone):
         with te.quantized_model_init(kind == "stored", RECIPES[name]):
-            model = Experts(te.Linear(WIDTH, WIDTH) for _ in range(3)).requires_grad_(False)
+            model = Experts(*(te.Linear(WIDTH, WIDTH) for _ in range(3))).requires_grad_(False)
         sharded = enable_quantized_all_gather(fully_shard(copy.deepcopy(model)), RECIPES[name])
         assert_alike(*(train(m, recipe, sgd(m), range(2)) for m in (sharded, model)), name)
 

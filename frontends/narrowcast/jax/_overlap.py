@@ -65,8 +65,9 @@ def _maps_itself(x: Array, kernel: Any, transposed: bool) -> bool:
     """Whether `on_shards` can take these. If not, the partitioner makes the same collectives."""
     decoding = x.ndim > 1 and x.shape[int(x.ndim > 2 and not transposed)] == 1
     branches = is_quantized(kernel) and kernel.ndim > 2  # They lie one after another.
+    empty = 0 in x.shape  # JAX 0.11's compiler can crash on that.
     # JAX cannot pass residuals out of a `shard_map` inside another.
-    return not (decoding or branches or current_mesh().manual_axes)
+    return not (decoding or branches or empty or current_mesh().manual_axes)
 
 
 def split_for(given: object, x: Array, kernel: Any, transposed: bool) -> Split | None:
