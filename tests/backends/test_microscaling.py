@@ -97,17 +97,17 @@ def test_the_quantizer_writes_pytorchs_swizzle(name):
             assert torch.equal(got[i + 1].flatten(), to_blocked(want[i + 1].contiguous()))
 
 
-def steps(arch, name, rows=16384, turned=False):
+def steps(arch, name, rows=16384, turned=False, dtype="bfloat16"):
     dispatcher, here = chip(arch), chip(arch).capabilities(CPU)
     plan = here._swizzled(here.resolve(STEADY[name], emulate=True))
-    layer = Fused(plan, "bfloat16", Form(turned=turned), ("bfloat16",) * 2 + (None,) * 5)
+    layer = Fused(plan, dtype, Form(turned=turned), (dtype,) * 2 + (None,) * 5)
 
     def step(host, x, w, bias, g):
         y, saved, _ = layer.forward(host, (x, w, bias, *[None] * 4), None, None)
         return y, *layer.backward(host, g, saved, (4096,), None, None)[0]
 
     shapes = (rows, 4096), (4096, 4096), (4096,), (rows, 4096)
-    specs = tuple(Spec(shape, "bfloat16") for shape in shapes)
+    specs = tuple(Spec(shape, dtype) for shape in shapes)
     return record(step, specs, dispatcher, CPU).executable.program
 
 
@@ -130,6 +130,10 @@ def names(program):
 def test_the_launches_of_a_step(arch, name, quantize, product):
     quantize = [*quantize, "quantize"]
     assert names(steps(arch, name)) == 2 * quantize + product + quantize + 2 * product
+
+
+def test_nvfp4_in_float16_goes_to_triton():
+    assert names(steps("sm100", "nvfp4", dtype="float16")).count("matmul") == 3
 
 
 def test_a_chip_that_takes_any_layout_gets_one_copy():

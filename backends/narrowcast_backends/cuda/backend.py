@@ -66,6 +66,9 @@ def _problem(op: Matmul, specs: Specs, target: Target) -> Problem:
     else:
         portable.check_blas(op, specs, target)
         formats, modes = (lhs.format, rhs.format), _modes(op.product, target.arch, k)
+    if modes[0] == Scale.VEC16_UE4M3 and op.dtype == "float16":
+        # cuBLAS's manual allows it, but Transformer Engine refuses it, so few can have run it.
+        raise DeclinedError("NVFP4 with a float16 result is not given to cuBLASLt")
     wide_blocks = modes[0] in (Scale.VEC128, Scale.BLK128X128)
     padded = round_up(m, 8) if wide_blocks else m  # As Transformer Engine found those to need.
     takes_bias = op.dtype != "float32"  # An fp32 output takes only a bfloat16 one.
