@@ -62,6 +62,15 @@ def test_transformations_agree(name):
     assert_equal(jax.jit(step(scanned))(g, x, w, q), jax.jit(step(unrolled))(g, x, w, q))
 
 
+def test_a_jitted_gradient_maps_over_a_numpy_array_that_it_closes_over():
+    x, w, q = normal(2, 8, 16), normal(16, 16), quantizers("current")
+
+    def gradient(x):
+        return jax.jit(jax.grad(lambda w: jax.vmap(lambda x: layer(x, w, None, q))(x).sum()))(w)
+
+    assert_equal(gradient(np.asarray(x)), gradient(jnp.asarray(x)))
+
+
 def test_contracting_dims_and_mixed_dtypes():
     x, w, q = jnp.asarray(normal(4, 6, 8), jnp.bfloat16), normal(5, 8, 4, 3), quantizers("current")
     y, dx, dw = step(lambda x, w: dense(x, w, None, ((0, 2), (2, 1)), quantizer_set=q))(

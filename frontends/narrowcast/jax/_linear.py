@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from narrowcast.jax import _manual, _partition, _state
@@ -59,13 +60,22 @@ def key_from(seed: Array) -> Array:
     return None if seed is None else jnp.pad(seed, (0, 2))
 
 
-@jax.custom_jvp
 def once(*arrays: Array) -> Arrays:
     """No gradient flows through the ops, so differentiating them again would give zeros."""
+
+    def traced(x: Array) -> Array:
+        # `vmap` leaves a NumPy array inside its tracer, on which `custom_jvp` fails under `jit`.
+        return jnp.copy(x) if isinstance(getattr(x, "val", None), np.ndarray) else x
+
+    return _once(*jax.tree.map(traced, arrays))
+
+
+@jax.custom_jvp
+def _once(*arrays: Array) -> Arrays:
     return arrays
 
 
-@once.defjvp
+@_once.defjvp
 def _refuse(*_: Any) -> NoReturn:
     raise UnsupportedError(
         "a quantized layer has no second derivative; compute that term with quantization off"
