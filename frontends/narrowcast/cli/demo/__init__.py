@@ -1,10 +1,10 @@
 """Train a small language model twice, in high precision and under a recipe, and compare."""
 
 import argparse
+import functools
 import math
 import statistics
 import time
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _follow(
-    losses: Iterator[float], label: str, size: task.Size
+    trainer: task.Trainer, data: bytes, label: str, size: task.Size
 ) -> tuple[list[float | None], float]:
     """The losses, and tokens a second. The median step leaves out the time spent compiling."""
     seen: list[float | None] = []
     times, start = [], time.perf_counter()
-    for loss in progress(losses, label, size.steps):
+    for step, batch in enumerate(progress(size.batches(data), label, size.steps)):
+        loss = trainer.step(batch, step)
         seen.append(loss if math.isfinite(loss) else None)  # JSON has no NaN.
         times.append(time.perf_counter() - start)
         start = time.perf_counter()
@@ -76,11 +77,9 @@ def run(options: argparse.Namespace) -> dict[str, Any]:
     if native and not (on_gpu and dispatcher.serves(device)):
         native, reason = False, f"NARROWCAST_ARCH names {here.arch}, but no such GPU ran it"
     baseline = "bfloat16" if on_gpu and here.supports_bf16() else "float32"
-    train = _frameworks.load("demo", framework).train
-    baseline_losses, baseline_speed = _follow(
-        train(size, data, baseline, None, emulate), baseline, size
-    )
-    losses, speed = _follow(train(size, data, baseline, RECIPES[name], emulate), name, size)
+    trainer = functools.partial(_frameworks.load("demo", framework).Trainer, size, 0, baseline)
+    baseline_losses, baseline_speed = _follow(trainer(None, emulate), data, baseline, size)
+    losses, speed = _follow(trainer(RECIPES[name], emulate), data, name, size)
     final, baseline_final = _final(losses), _final(baseline_losses)
     report = {
         "framework": framework,

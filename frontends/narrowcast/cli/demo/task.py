@@ -1,15 +1,15 @@
-"""What both frameworks train: the model's size, the batches, and the learning rate."""
+"""What both frameworks train: the model's size and first weights, the batches, and the rate."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-SEED = 0
 VOCABULARY = 256
 INIT_STD = 0.02
+NORM_EPSILON = 1e-5
 ADAM_BETAS = 0.9, 0.95
 CLIP_NORM = 1.0
 
@@ -29,12 +29,31 @@ class Size:
         warm = min(1.0, (step + 1) / max(self.steps // 10, 1))
         return self.learning_rate * warm * (0.55 + 0.45 * math.cos(math.pi * step / self.steps))
 
-    def batches(self, text: bytes) -> Iterator[Any]:
-        """int32 `[batch, context + 1]`, the same in every run."""
-        data, rng = np.frombuffer(text, np.uint8), np.random.default_rng(SEED)
+    def batches(self, text: bytes, seed: int = 0) -> Iterator[Any]:
+        """int32 `[batch, context + 1]`, one for each step."""
+        data, rng = np.frombuffer(text, np.uint8), np.random.default_rng([seed, 0])
         for _ in range(self.steps):
             starts = rng.integers(len(data) - self.context, size=(self.batch, 1))
             yield data[starts + np.arange(self.context + 1)].astype(np.int32)
+
+    def weights(self, seed: int) -> tuple[list[Any], list[list[Any]]]:
+        """The tokens', positions' and head's; and each block's four, as `[out, in]`."""
+        rng, w = np.random.default_rng([seed, 1]), self.width
+
+        def drawn(*shapes: tuple[int, int]) -> list[Any]:
+            return [INIT_STD * rng.standard_normal(shape, np.float32) for shape in shapes]
+
+        ends = drawn((VOCABULARY, w), (self.context, w), (VOCABULARY, w))
+        return ends, [drawn((3 * w, w), (w, w), (4 * w, w), (w, 4 * w)) for _ in range(self.layers)]
+
+
+class Trainer(Protocol):
+    """Each framework's is made from a Size, a seed, a precision, a recipe or None, and `emulate`."""
+
+    def step(self, batch: Any, step: int) -> float: ...
+
+    def loss(self, batch: Any, quantized: bool = True) -> float:
+        """Trains nothing."""
 
 
 ON_GPU = Size(width=2048, layers=4, heads=16, context=256, batch=64, steps=200, learning_rate=3e-4)

@@ -1,73 +1,77 @@
-"""The demo's model and training loop, in PyTorch."""
+"""The demo's model and training step, in PyTorch."""
 
-import functools
-from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 import narrowcast.torch as te
-from narrowcast.cli.demo.task import ADAM_BETAS, CLIP_NORM, INIT_STD, SEED, VOCABULARY, Size
+from narrowcast.cli.demo.task import ADAM_BETAS, CLIP_NORM, NORM_EPSILON, Size
 from narrowcast.recipe import Recipe
 from narrowcast.torch._host import default_device
 
-_init = functools.partial(nn.init.normal_, std=INIT_STD)
 
-
-def _block(size: Size) -> nn.Module:
-    return te.TransformerLayer(
+def _block(size: Size, weights: list[Any]) -> nn.Module:
+    block = te.TransformerLayer(
         size.width,
         4 * size.width,
         size.heads,
+        layernorm_epsilon=NORM_EPSILON,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        init_method=_init,
-        output_layer_init_method=_init,
         attn_input_format="bshd",
         bias=False,
         fuse_qkv_params=True,
+        qkv_weight_interleaved=False,
     )
+    matrices = (each for each in block.parameters() if each.ndim == 2)
+    for matrix, values in zip(matrices, weights, strict=True):
+        matrix.detach().copy_(torch.from_numpy(values))
+    return block
 
 
 class Model(nn.Module):
     """The embeddings and the head stay in high precision, as is usual."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, seed: int) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, size.width)
-        self.positions = nn.Parameter(torch.empty(size.context, size.width))
-        self.blocks = nn.ModuleList(_block(size) for _ in range(size.layers))
-        self.norm, self.head = (
-            nn.LayerNorm(size.width),
-            nn.Linear(size.width, VOCABULARY, bias=False),
-        )
-        for weight in self.tokens.weight, self.positions, self.head.weight:
-            _init(weight)
+        ends, blocks = size.weights(seed)
+        self.tokens, self.positions, self.head = (nn.Parameter(torch.from_numpy(w)) for w in ends)
+        self.blocks = nn.Sequential(*(_block(size, weights) for weights in blocks))
+        self.norm = nn.LayerNorm(size.width, NORM_EPSILON)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.tokens(tokens) + self.positions
-        for block in self.blocks:
-            x = block(x)
-        return self.head(self.norm(x.float()))  # type: ignore[no-any-return]
+        x = self.blocks(functional.embedding(tokens, self.tokens) + self.positions)
+        return functional.linear(self.norm(x.float()), self.head)
 
 
-def train(
-    size: Size, text: bytes, precision: str, recipe: Recipe | None, emulate: bool
-) -> Iterator[float]:
-    device, dtype = default_device(), getattr(torch, precision)
-    torch.manual_seed(SEED)
-    model = Model(size).to(device)
-    optimizer = torch.optim.Adam(model.parameters(), betas=ADAM_BETAS, fused=True)
-    for step, batch in enumerate(size.batches(text)):
-        tokens = torch.from_numpy(batch).to(device, torch.int64)
-        mixed = torch.autocast(device.type, torch.bfloat16, enabled=dtype is torch.bfloat16)
-        with mixed, te.autocast(enabled=recipe is not None, recipe=recipe, emulate=emulate):
-            logits = model(tokens[:, :-1])
-        loss = functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
+class Trainer:
+    def __init__(
+        self, size: Size, seed: int, precision: str, recipe: Recipe | None, emulate: bool
+    ) -> None:
+        torch.manual_seed(seed)  # For stochastic rounding.
+        self._size, self._recipe, self._emulate = size, recipe, emulate
+        self._device, self._mixed = default_device(), precision == "bfloat16"
+        self._model = Model(size, seed).to(self._device)
+        self._optimizer = torch.optim.Adam(self._model.parameters(), betas=ADAM_BETAS, fused=True)
+
+    def _loss(self, batch: Any, recipe: Recipe | None) -> Tensor:
+        tokens = torch.from_numpy(batch).to(self._device, torch.int64)
+        mixed = torch.autocast(self._device.type, torch.bfloat16, enabled=self._mixed)
+        with mixed, te.autocast(enabled=recipe is not None, recipe=recipe, emulate=self._emulate):
+            logits = self._model(tokens[:, :-1])
+        return functional.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
+
+    def step(self, batch: Any, step: int) -> float:
+        loss = self._loss(batch, self._recipe)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
-        optimizer.param_groups[0]["lr"] = size.rate(step)
-        optimizer.step()
-        optimizer.zero_grad()
-        yield loss.item()
+        nn.utils.clip_grad_norm_(self._model.parameters(), CLIP_NORM)
+        self._optimizer.param_groups[0]["lr"] = self._size.rate(step)
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        return loss.item()
+
+    @torch.no_grad()
+    def loss(self, batch: Any, quantized: bool = True) -> float:
+        return self._loss(batch, self._recipe if quantized else None).item()
