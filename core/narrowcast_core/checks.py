@@ -26,6 +26,11 @@ def check_integer(name: str, value: object, low: int, high: int) -> int:
     return int(value)
 
 
+def check_size(name: str, value: object) -> int:
+    """A count or a length, which is positive and fits 32 bits."""
+    return check_integer(name, value, 1, 2**31 - 1)
+
+
 def check_defaults(owner: str, **arguments: tuple[object, object]) -> None:
     """Refuses arguments that exist only for compatibility, given as `name=(value, default)`."""
     for name, (value, default) in arguments.items():

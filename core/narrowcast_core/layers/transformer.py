@@ -8,15 +8,13 @@ from __future__ import annotations  # Dynamo cannot evaluate those of the inner 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
-from narrowcast_core.checks import check_integer
+from narrowcast_core.checks import check_size
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.ops.rope import Packing
 
 Function: TypeAlias = Callable[[Array], Array]
 Branch: TypeAlias = Callable[[Array], tuple[Array, Array]]
 """`x` -> the result, and the norm of `x` that it came from: None if absent or not needed."""
-
-_MAX_SIZE = 2**31 - 1
 
 
 class Heads(NamedTuple):
@@ -63,22 +61,22 @@ def check_heads(
     interleaved: bool = False,
 ) -> Heads:
     """By default each head is its own group, and the heads share `hidden_size` equally."""
-    queries = check_integer("num_attention_heads", queries, 1, _MAX_SIZE)
-    groups = queries if groups is None else check_integer("num_gqa_groups", groups, 1, _MAX_SIZE)
+    queries = check_size("num_attention_heads", queries)
+    groups = queries if groups is None else check_size("num_gqa_groups", groups)
     if queries % groups:
         raise ValueError(
             f"num_attention_heads={queries} must be a multiple of num_gqa_groups={groups}, "
             "so that every group has as many query heads"
         )
     if size is None:
-        hidden_size = check_integer("hidden_size", hidden_size, 1, _MAX_SIZE)
+        hidden_size = check_size("hidden_size", hidden_size)
         if hidden_size % queries:
             raise ValueError(
                 f"hidden_size={hidden_size} must be a multiple of num_attention_heads={queries}, "
                 "unless the size of a head is given"
             )
         size = hidden_size // queries
-    size = check_integer("the size of a head", size, 1, _MAX_SIZE)
+    size = check_size("the size of a head", size)
     return Heads(queries, groups, size, bool(interleaved))
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from narrowcast._inspection import plot
 from narrowcast._inspection.report import Fault, Report, scalar_method, summarize
 from narrowcast._inspection.session import Call, Session
-from narrowcast_core.checks import check_integer
+from narrowcast_core.checks import check_integer, check_size
 
 
 class BaseInspector(Session):
@@ -36,7 +36,7 @@ class BaseInspector(Session):
         keep: int = 100,
     ) -> None:
         self._every = check_integer("every", every, 1, 2**63)
-        keep = check_integer("keep", keep, 1, 2**31 - 1)
+        keep = check_size("keep", keep)
         if writer is not None:
             scalar_method(writer)
         self._log, self._writer = None if log is None else Path(log).absolute(), writer
@@ -54,7 +54,7 @@ class BaseInspector(Session):
 
     def plot(self, path: str | os.PathLike[str], layers: int = 8) -> None:
         """Draws the latest harm of each layer and, for the worst `layers`, its course."""
-        check_integer("layers", layers, 1, 2**31 - 1)
+        check_size("layers", layers)
         plot.save([*self.reports] or [self.report], Path(path), layers)
 
     def _append(self, text: str) -> None:

@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _mesh, _partition
 from narrowcast_core.attention import context
-from narrowcast_core.checks import check_choice, check_flag, check_integer
+from narrowcast_core.checks import check_choice, check_flag, check_integer, check_size
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array
 
@@ -140,7 +140,7 @@ def _dual_chunks(total: int, size: int) -> Array:
 def _reorder(x: Array, strategy: Any, size: Any, axis: Any, stripe: Any, inverse: bool) -> Array:
     x = jnp.asarray(x)
     check_choice("strategy", strategy, tuple(ReorderStrategy))
-    size = check_integer("cp_size", size, 1, 2**31 - 1)
+    size = check_size("cp_size", size)
     axis = check_integer("seq_dim", axis, -x.ndim, x.ndim - 1) % x.ndim
     total = x.shape[axis]
     if strategy is ReorderStrategy.DualChunkSwap:
@@ -148,7 +148,7 @@ def _reorder(x: Array, strategy: Any, size: Any, axis: Any, stripe: Any, inverse
             raise ValueError(f"stripe_size={stripe!r} goes only with ReorderStrategy.Striped")
         context.check_length(f"axis {axis}", total, size)
     else:
-        stripe = 1 if stripe is None else check_integer("stripe_size", stripe, 1, 2**31 - 1)
+        stripe = 1 if stripe is None else check_size("stripe_size", stripe)
         if total % (size * stripe):
             raise ValueError(
                 f"with cp_size={size} and stripe_size={stripe}, axis {axis} must be a multiple of "

@@ -16,7 +16,6 @@ from narrowcast.jax import _state
 from narrowcast.jax._autocast import active, for_layer
 from narrowcast.jax._quantized import dequantized
 from narrowcast.jax.quantize import QuantizerSet
-from narrowcast_core.checks import check_integer
 from narrowcast_core.host import Array
 from narrowcast_core.plan import Setting
 
@@ -128,10 +127,6 @@ class Layer:
     def _sr_rng(self) -> Array:
         settings = (self._named(suffix)[0] for suffix in self._products)
         return self._rounding_key() if any(s and s.plan.stochastic for s in settings) else None
-
-
-def check_size(name: str, value: object) -> int:
-    return check_integer(name, value, 1, 2**31 - 1)
 
 
 def as_tuple(value: int | Sequence[int]) -> tuple[int, ...]:

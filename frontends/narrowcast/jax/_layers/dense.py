@@ -15,13 +15,12 @@ from narrowcast.jax._layers.base import (
     Parameter,
     Parts,
     as_tuple,
-    check_size,
     kernel,
     kernel_initializer,
 )
 from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set
 from narrowcast.jax.dense import dense
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_defaults, check_size
 from narrowcast_core.host import Array
 from narrowcast_core.layers.parallel import COLUMN, ROW
 

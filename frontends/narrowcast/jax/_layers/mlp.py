@@ -17,7 +17,6 @@ from narrowcast.jax._layers.base import (
     Initializer,
     Parameter,
     Parts,
-    check_size,
     kernel,
     kernel_initializer,
     side_by_side,
@@ -39,7 +38,7 @@ from narrowcast.jax.dense import dense
 from narrowcast.jax.layernorm_dense import layernorm_dense
 from narrowcast.jax.layernorm_mlp import layernorm_mlp
 from narrowcast_core.attention.call import check_dropout
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_defaults, check_size
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array
 from narrowcast_core.numerics.activations import CURVES, from_branches

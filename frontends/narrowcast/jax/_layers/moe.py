@@ -16,7 +16,6 @@ from narrowcast.jax._layers.base import (
     Layer,
     Parameter,
     Parts,
-    check_size,
     kernel,
     kernel_initializer,
     side_by_side,
@@ -25,7 +24,7 @@ from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT
 from narrowcast.jax._logical import W_EXPERT_AXES
 from narrowcast.jax._mixture import Mixture, expert_axis, experts_in_view, mixture
 from narrowcast.jax._operands import as_floats, as_operands
-from narrowcast_core.checks import check_flag
+from narrowcast_core.checks import check_flag, check_size
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.mixture import Gate
 from narrowcast_core.layers.routing import travelling_cast

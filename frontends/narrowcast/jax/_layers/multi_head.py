@@ -17,7 +17,6 @@ from narrowcast.jax._layers.base import (
     Initializer,
     Layer,
     Parts,
-    check_size,
     kernel_initializer,
     side_by_side,
 )
@@ -26,7 +25,7 @@ from narrowcast.jax._layers.dense import DenseGeneral, refuse_low_rank
 from narrowcast.jax._layers.norm import LayerNormDenseGeneral
 from narrowcast.jax._quantized import dequantized
 from narrowcast_core.attention.call import check_mask_type, check_window
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_defaults, check_size
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.parallel import COLUMN, ROW
 from narrowcast_core.layers.transformer import Heads, check_heads, multi_head_attention

@@ -13,11 +13,11 @@ from jax.sharding import PartitionSpec
 from narrowcast.jax import _partition, _sequences
 from narrowcast.jax._context_parallel import Context
 from narrowcast.jax._layers import shards
-from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts, check_size
+from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts
 from narrowcast.jax._logical import resolve
 from narrowcast.jax.rope import apply_rotary_pos_emb
 from narrowcast_core.attention.call import check_mask_type
-from narrowcast_core.checks import check_choice, check_integer
+from narrowcast_core.checks import check_choice, check_integer, check_size
 from narrowcast_core.host import Array
 
 

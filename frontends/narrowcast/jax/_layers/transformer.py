@@ -12,7 +12,7 @@ from jax.nn import initializers
 from narrowcast.jax import _context_parallel
 from narrowcast.jax._constraints import constrained
 from narrowcast.jax._layers import axes, shards
-from narrowcast.jax._layers.base import Axes, Child, Initializer, Layer, Parts, check_size
+from narrowcast.jax._layers.base import Axes, Child, Initializer, Layer, Parts
 from narrowcast.jax._layers.cache import Cache
 from narrowcast.jax._layers.dense import refuse_low_rank
 from narrowcast.jax._layers.dropout import dropout
@@ -21,7 +21,7 @@ from narrowcast.jax._layers.multi_head import MultiHeadAttention
 from narrowcast.jax._layers.norm import LayerNorm, check_norm_type
 from narrowcast.jax._layers.positions import RelativePositionBiases, dealt_bias
 from narrowcast_core.attention.call import check_dropout
-from narrowcast_core.checks import check_choice
+from narrowcast_core.checks import check_choice, check_size
 from narrowcast_core.host import Array
 from narrowcast_core.layers.transformer import Function, check_heads, transformer_block
 

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from narrowcast.jax._layers.base import check_size
 from narrowcast.jax.dense import dense
 from narrowcast.jax.nnx._base import Module
+from narrowcast_core.checks import check_size
 from narrowcast_core.host import Array
 
 _DEFAULT_KERNEL_INIT = nnx.initializers.lecun_normal()

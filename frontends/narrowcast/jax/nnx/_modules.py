@@ -16,9 +16,10 @@ from narrowcast.jax._layers import (
     shards,
     transformer,
 )
-from narrowcast.jax._layers.base import as_tuple, check_size
+from narrowcast.jax._layers.base import as_tuple
 from narrowcast.jax._layers.cache import Cache
 from narrowcast.jax.nnx._base import Module
+from narrowcast_core.checks import check_size
 
 
 class DenseGeneral(Module, dense.DenseGeneral):

@@ -11,11 +11,10 @@ from torch.nn.functional import pad
 from narrowcast.torch._host import dtype_name, resolve_device
 from narrowcast.torch.attention import _kernels
 from narrowcast.torch.attention._sequences import Sides, padded
-from narrowcast.torch.module._arguments import check_size
 from narrowcast_core.attention.cache import CacheFullError, Ledger
 from narrowcast_core.attention.call import Call
 from narrowcast_core.attention.operands import Operands
-from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.checks import check_choice, check_defaults, check_size
 from narrowcast_core.host import check_float
 
 __all__ = ["CacheFullError", "InferenceParams"]

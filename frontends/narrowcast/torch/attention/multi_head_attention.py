@@ -15,10 +15,10 @@ from narrowcast.torch.attention._rotation import Rotation
 from narrowcast.torch.attention.dot_product_attention import DotProductAttention
 from narrowcast.torch.attention.inference import InferenceParams
 from narrowcast.torch.module import LayerNormLinear, Linear
-from narrowcast.torch.module._arguments import check_compatibility, check_size
+from narrowcast.torch.module._arguments import check_compatibility
 from narrowcast.torch.module._composite import NORMS, Composite, child_name, given_or
 from narrowcast.torch.module._norm import NormModule
-from narrowcast_core.checks import UnsupportedError, check_choice
+from narrowcast_core.checks import UnsupportedError, check_choice, check_size
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.parallel import COLUMN, ROW
 from narrowcast_core.layers.rope import FORMATS

@@ -11,8 +11,7 @@ from torch import Tensor
 from narrowcast.torch import _rope
 from narrowcast.torch._host import default_device, resolve_device
 from narrowcast.torch.attention._rotation import rotate_share
-from narrowcast.torch.module._arguments import check_size
-from narrowcast_core.checks import check_choice, check_integer
+from narrowcast_core.checks import check_choice, check_integer, check_size
 from narrowcast_core.layers.rope import FORMATS
 
 __all__ = ["RotaryPositionEmbedding", "apply_rotary_pos_emb"]

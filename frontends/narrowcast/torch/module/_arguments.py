@@ -40,10 +40,6 @@ def check_compatibility(owner: str, arguments: Mapping[str, Any]) -> None:
             raise TypeError(f"{owner} got an unexpected keyword argument {name!r}{advice}")
 
 
-def check_size(name: str, size: object) -> int:
-    return check_integer(name, size, 1, 2**31 - 1)
-
-
 def resolve_dtype(params_dtype: torch.dtype | None) -> torch.dtype:
     dtype = torch.get_default_dtype() if params_dtype is None else params_dtype
     check_float("params_dtype", dtype_name(dtype))

@@ -9,9 +9,10 @@ from torch.nn import Parameter
 
 from narrowcast.torch import _functional, _splitting
 from narrowcast.torch._host import resolve_device
-from narrowcast.torch.module._arguments import check_size, resolve_dtype
+from narrowcast.torch.module._arguments import resolve_dtype
 from narrowcast.torch.module._parallel import Marked, Membership
 from narrowcast.torch.module.base import Leaf
+from narrowcast_core.checks import check_size
 from narrowcast_core.numerics.norms import Norm
 
 

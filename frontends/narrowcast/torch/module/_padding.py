@@ -9,9 +9,9 @@ from narrowcast.torch import _context
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch._grouped import sizes_on_host
 from narrowcast.torch._upload import Mirror
-from narrowcast.torch.module._arguments import check_size
 from narrowcast.torch.module._groups import check_groups
 from narrowcast_core.cast import round_up
+from narrowcast_core.checks import check_size
 
 
 class Padding(torch.nn.Module):

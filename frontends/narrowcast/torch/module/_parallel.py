@@ -13,8 +13,8 @@ from narrowcast.torch import _overlap, _seeds
 from narrowcast.torch._collectives import as_group, process_group
 from narrowcast.torch._host import default_device
 from narrowcast.torch._splitting import set_tensor_model_parallel_attributes
-from narrowcast.torch.module._arguments import check_size
 from narrowcast.torch.module._initializer import TrackerGetter
+from narrowcast_core.checks import check_size
 from narrowcast_core.collectives import Group
 from narrowcast_core.layers.parallel import Split
 

@@ -5,8 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from narrowcast.torch.module._arguments import check_size, resolve_parts
+from narrowcast.torch.module._arguments import resolve_parts
 from narrowcast.torch.module.base import TransformerEngineBaseModule
+from narrowcast_core.checks import check_size
 from narrowcast_core.layers.parallel import COLUMN, ROW
 
 

@@ -9,9 +9,9 @@ from torch.nn import Parameter
 
 from narrowcast.torch import _grouped
 from narrowcast.torch._host import resolve_device
-from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_dtype
+from narrowcast.torch.module._arguments import check_compatibility, resolve_dtype
 from narrowcast.torch.module._groups import Groups, check_groups
-from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.checks import check_choice, check_defaults, check_size
 from narrowcast_core.layers.parallel import COLUMN, ROW
 
 __all__ = ["GroupedLinear"]

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from narrowcast.torch import _grouped
 from narrowcast.torch._host import resolve_device
-from narrowcast.torch.module._arguments import check_size, resolve_dtype
+from narrowcast.torch.module._arguments import resolve_dtype
 from narrowcast.torch.module._groups import Groups, check_groups
+from narrowcast_core.checks import check_size
 from narrowcast_core.numerics import activations
 
 __all__ = ["GroupedMLP"]

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from narrowcast.torch import _functional
 from narrowcast.torch._host import resolve_device
-from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_dtype
+from narrowcast.torch.module._arguments import check_compatibility, resolve_dtype
 from narrowcast.torch.module._normed import Normed
 from narrowcast.torch.module._projection import Projection
-from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.checks import check_choice, check_defaults, check_size
 from narrowcast_core.layers.parallel import COLUMN
 
 __all__ = ["LayerNormLinear"]

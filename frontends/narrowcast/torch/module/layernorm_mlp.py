@@ -9,8 +9,9 @@ from torch import Tensor
 
 from narrowcast.torch import _functional
 from narrowcast.torch._host import resolve_device
-from narrowcast.torch.module._arguments import check_compatibility, check_size, resolve_dtype
+from narrowcast.torch.module._arguments import check_compatibility, resolve_dtype
 from narrowcast.torch.module._normed import Normed
+from narrowcast_core.checks import check_size
 from narrowcast_core.layers.parallel import COLUMN
 from narrowcast_core.numerics import activations
 

@@ -5,9 +5,8 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from narrowcast.torch import _activation, _functional, _grouped
-from narrowcast.torch.module._arguments import check_size
 from narrowcast.torch.ops._builtin import Builtin
-from narrowcast_core.checks import check_defaults
+from narrowcast_core.checks import check_defaults, check_size
 from narrowcast_core.numerics import activations
 
 

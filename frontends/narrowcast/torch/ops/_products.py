@@ -13,13 +13,13 @@ from torch.nn import Parameter
 from narrowcast.torch import _functional, _splitting, module
 from narrowcast.torch._host import HOST, dtype_name, resolve_device
 from narrowcast.torch._layer_host import as_rows
-from narrowcast.torch.module._arguments import check_size, resolve_dtype
+from narrowcast.torch.module._arguments import resolve_dtype
 from narrowcast.torch.module._parallel import Marked, Membership
 from narrowcast.torch.module.base import Leaf
 from narrowcast.torch.ops._builtin import Affine, Builtin, autocasts, group_or_world
 from narrowcast.torch.ops._collectives import exchange, group_of
 from narrowcast.torch.ops.op import FusedOperation, FusibleOperation, OperationContext
-from narrowcast_core.checks import check_choice, check_defaults
+from narrowcast_core.checks import check_choice, check_defaults, check_size
 from narrowcast_core.layers.parallel import COLUMN, ROW
 
 _initialize = functools.partial(torch.nn.init.kaiming_uniform_, a=math.sqrt(5))

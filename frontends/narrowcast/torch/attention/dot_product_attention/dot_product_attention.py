@@ -20,7 +20,7 @@ from narrowcast.torch.module._scaled import Unscaled
 from narrowcast_core.attention import call as checks
 from narrowcast_core.attention.call import Call, MaskType
 from narrowcast_core.attention.operands import Operands
-from narrowcast_core.checks import UnsupportedError, check_choice
+from narrowcast_core.checks import UnsupportedError, check_choice, check_size
 from narrowcast_core.layers.transformer import check_heads
 
 __all__ = ["DotProductAttention"]
@@ -89,7 +89,7 @@ class DotProductAttention(Parallel, Unscaled):
         sizes = kv_channels if isinstance(kv_channels, Sequence) else (kv_channels, kv_channels)
         if len(sizes) != 2:
             raise ValueError(f"kv_channels must be a size or a pair of sizes; got {kv_channels!r}")
-        key_size, value_size = (_arguments.check_size("kv_channels", size) for size in sizes)
+        key_size, value_size = (check_size("kv_channels", size) for size in sizes)
         heads = check_heads(num_attention_heads, num_gqa_groups, key_size)
         self.num_attention_heads, self.num_gqa_groups = heads.queries, heads.groups
         self._join(tp_group, tp_size, sequence_parallel, get_rng_state_tracker)
