@@ -1,8 +1,6 @@
 """A product for each expert, beside PyTorch's two ways: a loop, and its grouped product."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,15 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 import narrowcast.torch as te
-from narrowcast.cli.bench.workload import Variant, Workload
+from narrowcast.cli.bench.training import randn, training, wait
+from narrowcast.cli.bench.workload import Variant, Variants, Workload, for_each, titled
 from narrowcast.recipe import Recipe
-from narrowcast.torch._host import default_device
-
-
-class _Experts(torch.nn.Module):
-    def __init__(self, parameters: Any, function: Callable[[Tensor], Tensor]) -> None:
-        super().__init__()
-        self.weights, self.forward = torch.nn.ParameterList(parameters), function
 
 
 def _sizes(experts: int, rows: int, even: bool) -> list[int]:
@@ -29,16 +21,11 @@ def _sizes(experts: int, rows: int, even: bool) -> list[int]:
 
 
 def workload(
-    shape: tuple[int, int, int, int, bool],
-    dtype: str,
-    recipes: Mapping[str, Recipe],
-    training: Callable[..., Variant],
-    wait: Callable[..., Any],
+    shape: tuple[int, int, int, int, bool], dtype: str, recipes: Mapping[str, Recipe]
 ) -> Workload:
     """Only the loop is given the sizes on the host."""
     experts, rows, inputs, outputs, even = shape
-    like: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": default_device()}
-    x, g = torch.randn(rows, inputs, requires_grad=True, **like), torch.randn(rows, outputs, **like)
+    x, g = randn((rows, inputs), dtype, grad=True), randn((rows, outputs), dtype)
     listed = _sizes(experts, rows, even)
     sizes = torch.tensor(listed, dtype=torch.int32, device=x.device)
 
@@ -52,22 +39,19 @@ def workload(
         def run(x: Tensor) -> Tensor:
             return torch.cat(list(map(functional.linear, x.split(listed), weights)))
 
-        return training(_Experts(weights, run), x, g, contextlib.nullcontext, False)
+        return training(run, x, g, weights=weights)
 
     def grouped() -> Variant:
         (weight,), ends = layer(True).parameters(), sizes.cumsum(0, dtype=torch.int32)
-        stock = _Experts([weight], lambda x: functional.grouped_mm(x, weight.mT, offs=ends))
-        return training(stock, x, g, contextlib.nullcontext, False)
+        return training(
+            lambda x: functional.grouped_mm(x, weight.mT, offs=ends), x, g, weights=[weight]
+        )
 
     def ours(recipe: Recipe) -> Variant:
         inner = layer(True)
-        context = functools.partial(te.autocast, recipe=recipe, emulate=True)
-        return training(
-            _Experts(inner.parameters(), lambda x: inner(x, sizes)), x, g, context, False
-        )
+        return training(lambda x: inner(x, sizes), x, g, recipe, weights=list(inner.parameters()))
 
     rival = f"{dtype}, grouped_mm"
-    variants: dict[str, Callable[[], Variant]] = {f"{dtype}, a loop": loop, rival: grouped}
-    variants |= {name: functools.partial(ours, recipe) for name, recipe in recipes.items()}
-    name = f"{experts} {'even' if even else 'uneven'} experts {rows} x {inputs} x {outputs}"
-    return Workload(name, variants, wait, peers=(rival,), rivals=(rival,))
+    stock: Variants = {f"{dtype}, a loop": loop, rival: grouped}
+    name = titled(f"{experts} {'even' if even else 'uneven'} experts", rows, inputs, outputs)
+    return Workload(name, stock | for_each(ours, recipes), wait, rivals=(rival,))

@@ -9,9 +9,9 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast.cli.bench import llama
+from narrowcast.cli.bench.training import built, randn
 from narrowcast.cli.bench.workload import Block, Variant, Workload
 from narrowcast.recipe import Recipe
-from narrowcast.torch._host import default_device
 from narrowcast.torch.optimizers import FusedAdam
 
 _BF16 = torch.bfloat16
@@ -38,17 +38,14 @@ def _variant(make: Callable[[], list[Tensor]], kind: Any, **options: Any) -> Cal
 def workloads(
     block: Block, recipes: Mapping[str, Recipe], wait: Callable[..., Any]
 ) -> Iterator[Workload]:
-    device = default_device()
-
-    def weights(dtype: torch.dtype, recipe: Recipe | None = None) -> list[Tensor]:
-        with device:
-            model = llama.StockBlock(block).to(dtype)
+    def weights(dtype: str, recipe: Recipe | None = None) -> list[Tensor]:
+        model = built(functools.partial(llama.StockBlock, block), dtype)
         if recipe:
             te.convert(model, recipe, emulate=True, quantize_weights=True)
         return list(model.parameters())
 
     def many() -> list[Tensor]:
-        return [torch.randn(_SMALL, device=device, requires_grad=True) for _ in range(_MANY)]
+        return [randn([_SMALL], "float32", grad=True) for _ in range(_MANY)]
 
     def beside_stock(make: Callable[[], list[Tensor]], **options: Any) -> dict[str, Any]:
         return {
@@ -56,7 +53,7 @@ def workloads(
             "FusedAdam": _variant(make, FusedAdam, **options),
         }
 
-    wide, half = (functools.partial(weights, dtype) for dtype in (torch.float32, _BF16))
+    wide, half = (functools.partial(weights, dtype) for dtype in ("float32", "bfloat16"))
     # PyTorch's moments have the weights' dtype, and it has no master weights but fp32 ones.
     alike = beside_stock(half, exp_avg_dtype=_BF16, exp_avg_sq_dtype=_BF16)
     split = {"master_weights": True, "store_param_remainders": True}
@@ -67,7 +64,7 @@ def workloads(
         "bfloat16, remainders, FP8 moments": _variant(half, FusedAdam, **split, **fp8),
     }
     for name, recipe in recipes.items():
-        exact[f"{name} weights"] = _variant(functools.partial(weights, _BF16, recipe), FusedAdam)
+        exact[f"{name} weights"] = _variant(functools.partial(half, recipe), FusedAdam)
     yield Workload(f"optimizer, Llama block of {block.hidden}, fp32", exact, wait)
     yield Workload(f"optimizer, Llama block of {block.hidden}, all bfloat16", alike, wait)
     yield Workload(f"optimizer, {_MANY} tensors of {_SMALL}", beside_stock(many), wait)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import narrowcast.torch as te
-from narrowcast.cli.bench.workload import Variant, Workload
+from narrowcast.cli.bench.training import randn
+from narrowcast.cli.bench.workload import Variant, Workload, for_each
 from narrowcast.torch import _routing
 from narrowcast.torch._host import default_device
 from narrowcast.torch.router import fused_topk_with_score_function
@@ -21,17 +22,16 @@ def _workload(
     def copy() -> Variant:
         return Variant(torch.ones(moved // 2, dtype=torch.uint8, device=default_device()).clone)
 
-    variants = {label: lambda step=step: Variant(step) for label, step in steps.items()}
-    return Workload(name, {**variants, "copy": copy}, wait, moved)
+    return Workload(name, for_each(Variant, steps) | {"copy": copy}, wait, moved, peers=("copy",))
 
 
 def workloads(
     shape: tuple[int, int, int, int], dtype: str, wait: Callable[..., Any]
 ) -> Iterator[Workload]:
     """`shape` is the tokens, their width, the experts and a token's choices. Sorting is timed."""
-    (tokens, width, experts, k), device = shape, default_device()
-    x = torch.randn(tokens, width, dtype=getattr(torch, dtype), device=device)
-    probs, mask = fused_topk_with_score_function(torch.randn(tokens, experts, device=device), k)
+    tokens, width, experts, k = shape
+    x = randn((tokens, width), dtype)
+    probs, mask = fused_topk_with_score_function(randn((tokens, experts), "float32"), k)
     weights, indices = probs.topk(k)
     y, row_map = te.moe_permute(x, mask, tokens * k)
     order = indices.flatten().argsort(stable=True)

@@ -1,7 +1,7 @@
 """Transformer layers in a CUDA graph, and with each way of saving memory."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,40 +9,25 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast.cli.bench.llama import FusedBlock
-from narrowcast.cli.bench.workload import Block, Variant, Workload
+from narrowcast.cli.bench.training import built, randn, training, under, wait
+from narrowcast.cli.bench.workload import Block, Variant, Workload, for_each, titled
 from narrowcast.recipe import Recipe
-from narrowcast.torch._host import default_device
 
 LAYERS = 4
 
 
-def _operands(block: Block, dtype: str) -> tuple[Tensor, Tensor]:
-    like: dict[str, Any] = {"dtype": getattr(torch, dtype), "device": default_device()}
-    shape = block.sequences, block.length, block.hidden
-    return torch.randn(shape, requires_grad=True, **like), torch.randn(shape, **like)
-
-
-def _context(recipe: Recipe | None) -> Callable[[], Any]:
-    return functools.partial(te.autocast, recipe is not None, recipe=recipe, emulate=True)
-
-
-def graphs(
-    block: Block,
-    dtype: str,
-    recipes: Mapping[str, Recipe],
-    training: Callable[..., Variant],
-    wait: Callable[..., Any],
-) -> Workload:
-    x, g = _operands(block, dtype)
+def graphs(block: Block, dtype: str, recipes: Mapping[str, Recipe]) -> Workload:
+    x, g = randn(block.batch, dtype, grad=True), randn(block.batch, dtype)
 
     def variant(recipe: Recipe | None) -> Variant:
         options: Any = {"enabled": recipe is not None, "recipe": recipe, "emulate": True}
-        layer = te.make_graphed_callables(FusedBlock(block).to(x.dtype), (x,), **options)
-        return Variant(training(layer, x, g, _context(recipe), False).step)
+        layer = built(functools.partial(FusedBlock, block), dtype)
+        return Variant(
+            training(te.make_graphed_callables(layer, (x,), **options), x, g, recipe).step
+        )
 
-    every = {dtype: None, **recipes}
-    variants: Any = {name: functools.partial(variant, recipe) for name, recipe in every.items()}
-    return Workload(f"graphed TransformerLayer {block.rows} x {block.hidden}", variants, wait)
+    name = titled("graphed TransformerLayer", block.rows, block.hidden)
+    return Workload(name, for_each(variant, {dtype: None, **recipes}), wait)
 
 
 class _Stack(torch.nn.Module):
@@ -60,33 +45,23 @@ class _Stack(torch.nn.Module):
         return x
 
 
-def _live_mebibytes(forward: Callable[[], Tensor]) -> float:
-    """What a forward pass leaves allocated on the CPU, by the profiler's count."""
-    with torch.profiler.profile(profile_memory=True) as profile:
-        y = forward()
+def _left_on_cpu(stack: torch.nn.Module, x: Tensor, recipe: Recipe) -> dict[str, float]:
+    """What a forward pass leaves allocated, by the profiler's count."""
+    with torch.profiler.profile(profile_memory=True) as profile, under(recipe):
+        y = stack(x)
     del y
-    return float(sum(event.self_cpu_memory_usage for event in profile.key_averages()) / 2**20)
+    live = sum(event.self_cpu_memory_usage for event in profile.key_averages())
+    return {"mebibytes_after_forward": live / 2**20}
 
 
-def memory(
-    block: Block,
-    dtype: str,
-    recipes: Mapping[str, Recipe],
-    training: Callable[..., Variant],
-    wait: Callable[..., Any],
-) -> Workload:
-    (x, g), (name, recipe) = _operands(block, dtype), next(iter(recipes.items()))
+def memory(block: Block, dtype: str, recipes: Mapping[str, Recipe]) -> Workload:
+    x, g = randn(block.batch, dtype, grad=True), randn(block.batch, dtype)
+    name, recipe = next(iter(recipes.items()))
 
     def variant(tool: str) -> Variant:
-        stack, context = _Stack(block, tool).to(x.dtype), _context(recipe)
-        made = training(stack, x, g, context, False)
-        if x.is_cuda:
-            return made
-        return Variant(
-            made.step,
-            lambda: {"mebibytes_after_forward": _live_mebibytes(lambda: context()(stack)(x))},
-        )
+        stack = built(functools.partial(_Stack, block, tool), dtype)
+        step, on_gpu = training(stack, x, g, recipe)
+        return Variant(step, on_gpu if x.is_cuda else lambda: _left_on_cpu(stack, x, recipe))
 
-    tools = "plain", "checkpoint", "offload"
-    variants: Any = {tool: functools.partial(variant, tool) for tool in tools}
+    variants = for_each(variant, {tool: tool for tool in ("plain", "checkpoint", "offload")})
     return Workload(f"{LAYERS} layers {block.rows} x {block.hidden}, {name}", variants, wait)

@@ -1,6 +1,7 @@
 """The workloads, in jitted JAX. A first call's time is mostly the time to compile."""
 
 import functools
+import gc
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
@@ -8,70 +9,65 @@ import jax
 from flax import linen as nn
 
 import narrowcast.jax as te
+from narrowcast.cli.bench import jax_llama
 from narrowcast.cli.bench.workload import (
     FP8_ATTENTION,
-    HEADS,
     Heads,
     Sizes,
     Variant,
     Workload,
-    linear_name,
+    for_each,
+    titled,
 )
 from narrowcast.recipe import Recipe
 
 _MLP_ROWS = 4096
-"""At most: the size at which Transformer Engine's and Flax's MLPs were timed."""
+"""The MLP is also timed with at most so many, as Transformer Engine's and Flax's were."""
 
 
-def _stock_linear(outputs: int, dtype: str, **options: Any) -> nn.Module:
-    return nn.Dense(outputs, use_bias=False, dtype=dtype, param_dtype=dtype, **options)
+def release() -> None:
+    """JAX never gives memory back, but it can use a dead array's again."""
+    if jax.default_backend() != "cpu":
+        gc.collect()
 
 
-class _StockMLP(nn.Module):
-    inner: int
-    dtype: str
-    dot_general_cls: Any = None
+def _under(recipe: Recipe | None) -> Any:
+    return te.autocast(recipe is not None, recipe, emulate=True)
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> Any:
-        dense = functools.partial(
-            _stock_linear, dtype=self.dtype, dot_general_cls=self.dot_general_cls
-        )
-        normed = nn.RMSNorm(dtype=self.dtype, param_dtype=self.dtype)(x)
-        return dense(x.shape[-1])(nn.silu(dense(self.inner)(normed)) * dense(self.inner)(normed))
+
+def _peak(step: Any, *operands: Any) -> dict[str, float]:
+    """What XLA sets aside beyond the operands: its temporaries and the results."""
+    memory = step.lower(*operands).compile().memory_analysis()  # The call has filled its cache.
+    return {"mebibytes_at_peak": (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 2**20}
 
 
 def _versus(
     name: str,
     stock: Callable[..., nn.Module],
     ours: nn.Module,
-    shape: tuple[int, int, int],
+    shapes: tuple[tuple[int, ...], tuple[int, ...]],
     dtype: str,
     recipes: Mapping[str, Recipe],
 ) -> Workload:
-    (rows, inputs, outputs), keys = shape, jax.random.split(jax.random.key(0), 3)
-    x = jax.random.normal(keys[0], (rows, inputs), dtype)
-    g = jax.random.normal(keys[1], (rows, outputs), dtype)
+    """`shapes` are the input's and the output's."""
+    keys = jax.random.split(jax.random.key(0), 3)
+    x, g = (jax.random.normal(key, shape, dtype) for key, shape in zip(keys, shapes, strict=False))
 
     def training(layer: nn.Module, recipe: Recipe | None = None) -> Variant:
-        quantized = functools.partial(te.autocast, recipe is not None, recipe, emulate=True)
-
         @jax.jit
         def step(variables: Any, x: jax.Array, g: jax.Array) -> Any:
-            with quantized():
+            with _under(recipe):
                 y, pullback = jax.vjp(lambda *a: jax.tree.leaves(layer.apply(*a))[0], variables, x)
             return y, pullback(g)
 
-        with quantized():  # Under jit the layer's own result is dropped, and so never computed.
-            variables = jax.jit(layer.init)(keys[2], x)
-        return Variant(functools.partial(step, variables, x, g))
+        with _under(recipe):  # Under jit the layer's own result is dropped, and so never computed.
+            operands = jax.jit(layer.init)(keys[2], x), x, g
+        return Variant(lambda: step(*operands), lambda: _peak(step, *operands))
 
-    variants: dict[str, Callable[[], Variant]] = {dtype: lambda: training(stock())}
-    variants |= {
-        name: functools.partial(training, ours, recipe) for name, recipe in recipes.items()
-    }
-    variants["Flax FP8"] = lambda: training(stock(dot_general_cls=nn.Fp8DotGeneral))
-    return Workload(name, variants, jax.block_until_ready, peers=("Flax FP8",))
+    variants = for_each(training, {dtype: stock()})
+    variants |= for_each(functools.partial(training, ours), recipes)
+    peers = for_each(training, {"Flax FP8": stock(nn.Fp8DotGeneral)})
+    return Workload(name, variants | peers, jax.block_until_ready, peers=tuple(peers))
 
 
 def _attention(size: Heads, dtype: str) -> Workload:
@@ -79,32 +75,35 @@ def _attention(size: Heads, dtype: str) -> Workload:
     keys = jax.random.split(jax.random.key(0), 3)
     operands = [jax.random.normal(*each, dtype) for each in zip(keys, size.shapes, strict=True)]
 
-    def forward(quantized: bool) -> Variant:
+    def forward(recipe: Recipe | None) -> Variant:
         @jax.jit
         def step(*operands: jax.Array) -> Any:
-            with te.autocast(quantized, FP8_ATTENTION, emulate=True):
+            with _under(recipe):
                 return te.attention.dot_product_attention(*operands)
 
         return Variant(functools.partial(step, *operands))
 
-    variants = {dtype: lambda: forward(False), "fp8_dpa": lambda: forward(True)}
+    variants = for_each(forward, {dtype: None, "fp8_dpa": FP8_ATTENTION})
     return Workload(size.name, variants, jax.block_until_ready)
 
 
 def workloads(
     kinds: Collection[str], sizes: Sizes, dtype: str, recipes: Mapping[str, Recipe]
 ) -> Iterator[Workload]:
-    for shape in sizes.linear if "linear" in kinds else ():
-        stock = functools.partial(_stock_linear, shape[2], dtype)
-        ours = te.flax.DenseGeneral(shape[2], use_bias=False, dtype=dtype)
-        yield _versus(linear_name(shape), stock, ours, shape, dtype, recipes)
+    for rows, inputs, outputs in sizes.linear if "linear" in kinds else ():
+        stock = functools.partial(jax_llama.stock_linear, outputs, dtype)
+        ours = te.flax.DenseGeneral(outputs, use_bias=False, dtype=dtype)
+        name, shapes = titled("linear", rows, inputs, outputs), ((rows, inputs), (rows, outputs))
+        yield _versus(name, stock, ours, shapes, dtype, recipes)
+    whole = sizes.block
+    shorter = [whole._replace(sequences=1, length=_MLP_ROWS)] * (whole.rows > _MLP_ROWS)
+    mlp, layer = jax_llama.fused_mlp(whole, dtype), jax_llama.fused_block(whole, dtype)
+    for kind, name, block, theirs, mine in (
+        *(("mlp", each.mlp_name, each, jax_llama.StockMLP, mlp) for each in (whole, *shorter)),
+        ("block", whole.name, whole, jax_llama.StockBlock, layer),
+    ):
+        if kind in kinds:
+            plain = functools.partial(theirs, block, dtype)
+            yield _versus(name, plain, mine, (block.batch,) * 2, dtype, recipes)
     if "attention" in kinds:
-        yield _attention(HEADS[sizes], dtype)
-    if "mlp" in kinds:
-        block = sizes.block._replace(sequences=1, length=min(sizes.block.rows, _MLP_ROWS))
-        fused = te.flax.LayerNormMLP(
-            block.inner, layernorm_type="rmsnorm", activations=("silu", "linear"), dtype=dtype
-        )
-        plain = functools.partial(_StockMLP, block.inner, dtype)
-        shape = block.rows, block.hidden, block.hidden
-        yield _versus(block.mlp_name, plain, fused, shape, dtype, recipes)
+        yield _attention(sizes.attention, dtype)

@@ -1,16 +1,39 @@
-"""What a benchmark is, and how its variants are timed against each other."""
+"""What a benchmark is, its sizes, and how its variants are timed against each other."""
 
-import math
+import contextlib
+import functools
 import statistics
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from narrowcast_core.cast import Cast
 from narrowcast_core.recipes import Float8CurrentScaling
 
 ROUNDS = 7
 _BURST_SECONDS = 0.1
+EPSILON = 1e-5
+FP8_ATTENTION = Float8CurrentScaling(fp8_dpa=True)
+KINDS = (
+    "linear",
+    "mlp",
+    "block",
+    "step",
+    "attention",
+    "decode",
+    "experts",
+    "graph",
+    "memory",
+    "optimizer",
+    "permutation",
+    "cross-entropy",
+    "quantize",
+)
+
+
+def titled(title: str, *sizes: int) -> str:
+    """A workload's name. The two frameworks' results are paired by it."""
+    return f"{title} {' x '.join(map(str, sizes))}"
 
 
 class Block(NamedTuple):
@@ -28,8 +51,24 @@ class Block(NamedTuple):
         return self.sequences * self.length
 
     @property
+    def batch(self) -> tuple[int, int, int]:
+        return self.sequences, self.length, self.hidden
+
+    @property
+    def name(self) -> str:
+        return titled("Llama block", *self.batch)
+
+    @property
     def mlp_name(self) -> str:
-        return f"RMSNorm + SwiGLU MLP {self.rows} x {self.hidden} x {self.inner}"
+        return titled("RMSNorm + SwiGLU MLP", self.rows, self.hidden, self.inner)
+
+
+class Model(NamedTuple):
+    """A Llama whose embedding is also its head."""
+
+    block: Block
+    layers: int
+    vocabulary: int
 
 
 class Heads(NamedTuple):
@@ -54,63 +93,58 @@ class Sizes(NamedTuple):
     linear: tuple[tuple[int, int, int], ...]
     """Rows, inputs and outputs."""
     block: Block
+    small_block: Block
+    """Where the host's time would count, but for a graph."""
+    model: Model
+    attention: Heads
     decode: tuple[int, int, int]
+    experts: tuple[tuple[int, int, int, int, bool], ...]
+    """The experts; the rows, inputs and outputs; and whether the rows are shared out evenly."""
+    permutation: tuple[int, int, int, int]
+    """Tokens, their width, the experts, and a token's choices."""
+    logits: tuple[int, int]
+    quantize: tuple[int, int]
 
 
 ON_GPU = Sizes(
     # The last is so small that it measures the host.
-    ((16384, 4096, 14336), (16384, 4096, 4096), (4096, 4096, 4096), (128, 128, 128)),
-    Block(4, 4096, 4096, 14336, 32, 8),  # Llama-3-8B's.
-    (16, 4096, 14336),
+    linear=((16384, 4096, 14336), (16384, 4096, 4096), (4096, 4096, 4096), (128, 128, 128)),
+    block=Block(4, 4096, 4096, 14336, 32, 8),  # Llama-3-8B's.
+    small_block=Block(1, 2048, 2048, 8192, 16, 16),
+    # Llama-3.2-1B. With twice the tokens, the eager step would come close to filling 80 GB.
+    model=Model(Block(4, 2048, 2048, 8192, 32, 8), 16, 128256),
+    attention=Heads(2, 8192, 32, 8, 128),
+    decode=(16, 4096, 14336),
+    experts=((8, 32768, 4096, 4096, True), (128, 65536, 2048, 1536, False)),
+    permutation=(16384, 4096, 128, 8),
+    logits=(8192, 128256),
+    quantize=(16384, 14336),
 )
-ON_CPU = Sizes(((1024, 1024, 1024),), Block(2, 256, 512, 1792, 8, 2), (16, 1024, 1024))
-INTERPRETED = Sizes(((32, 32, 32),), Block(2, 16, 32, 64, 2, 1), (16, 32, 32))
-KINDS = (
-    "linear",
-    "mlp",
-    "block",
-    "attention",
-    "decode",
-    "experts",
-    "graph",
-    "memory",
-    "optimizer",
-    "permutation",
-    "cross-entropy",
-    "quantize",
+ON_CPU = Sizes(
+    linear=((1024, 1024, 1024),),
+    block=Block(2, 256, 512, 1792, 8, 2),
+    small_block=Block(1, 256, 256, 1024, 4, 4),
+    model=Model(Block(2, 256, 256, 1024, 4, 1), 2, 4096),
+    attention=Heads(1, 512, 8, 2, 128),
+    decode=(16, 1024, 1024),
+    experts=((8, 1024, 512, 512, False),),
+    permutation=(1024, 512, 16, 2),
+    logits=(512, 32000),
+    quantize=(1024, 1024),
 )
-HEADS = {
-    ON_GPU: Heads(2, 8192, 32, 8, 128),
-    ON_CPU: Heads(1, 512, 8, 2, 128),
-    INTERPRETED: Heads(1, 16, 2, 1, 32),
-}
-FP8_ATTENTION = Float8CurrentScaling(fp8_dpa=True)
-PERMUTATIONS = {
-    ON_GPU: (16384, 4096, 128, 8),
-    ON_CPU: (1024, 512, 16, 2),
-    INTERPRETED: (8, 32, 4, 2),
-}
-"""Tokens, their width, the experts, and a token's choices."""
-LOGITS = {ON_GPU: (8192, 128256), ON_CPU: (512, 32000), INTERPRETED: (4, 100)}
-EXPERTS = {
-    ON_GPU: ((8, 32768, 4096, 4096, True), (128, 65536, 2048, 1536, False)),
-    ON_CPU: ((8, 1024, 512, 512, False),),
-    INTERPRETED: ((2, 32, 32, 32, False),),
-}
-"""The experts; the rows, inputs and outputs; and whether the rows are shared out evenly."""
-SMALL_BLOCKS = {
-    ON_GPU: Block(1, 2048, 2048, 8192, 16, 16),
-    ON_CPU: Block(1, 256, 256, 1024, 4, 4),
-    INTERPRETED: INTERPRETED.block,
-}
-"""Where the host's time would count, but for a graph."""
-QUANTIZE_SHAPE = 16384, 14336
-QUANTIZERS = {
-    "delayed": Cast("e4m3", scale="delayed"),
-    "current": Cast("e4m3"),
-    "1x128": Cast("e4m3", (1, 128), "pow2"),
-    "128x128": Cast("e4m3", (128, 128), "pow2"),
-}
+_TINY = Block(2, 16, 32, 64, 2, 1)
+INTERPRETED = Sizes(
+    linear=((32, 32, 32),),
+    block=_TINY,
+    small_block=_TINY,
+    model=Model(_TINY, 2, 100),
+    attention=Heads(1, 16, 2, 1, 32),
+    decode=(16, 32, 32),
+    experts=((2, 32, 32, 32, False),),
+    permutation=(8, 32, 4, 2),
+    logits=(4, 100),
+    quantize=(32, 32),
+)
 
 
 class Variant(NamedTuple):
@@ -119,18 +153,43 @@ class Variant(NamedTuple):
     """What else there is to measure, once the step has run."""
 
 
+Variants = dict[str, Callable[[], Variant]]
+
+
+def for_each(build: Callable[[Any], Variant], choices: Mapping[str, Any]) -> Variants:
+    return {name: functools.partial(build, choice) for name, choice in choices.items()}
+
+
 class Workload(NamedTuple):
     name: str
-    variants: dict[str, Callable[[], Variant]]
+    variants: Variants
     """Built only when their turn comes. The first is the baseline."""
     wait: Callable[[Any], Any]
     """Returns once the device has finished the step that gave this result."""
     moved: int = 0
     """The bytes that a step must read and write, where bandwidth is the measure."""
+    tokens: int = 0
+    """Those of a step, where throughput is the measure."""
     peers: tuple[str, ...] = ()
-    """Other projects' variants. One that fails is reported, and does not stop the rest."""
+    """Other projects' variants."""
     rivals: tuple[str, ...] = ()
     """Other forms of the baseline. The fastest form is the one that counts."""
+
+    @property
+    def ours(self) -> list[str]:
+        return [name for name in list(self.variants)[1:] if name not in self.peers + self.rivals]
+
+
+@contextlib.contextmanager
+def noting_failure(result: dict[str, Any], required: bool = True) -> Iterator[None]:
+    """One failure must not lose the rest of a long run."""
+    try:
+        yield
+    except Exception as error:
+        if required and sys.flags.dev_mode:
+            raise
+        message = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+        result |= {"error": message, "failed": required}
 
 
 def _burst(workload: Workload, step: Callable[[], Any], calls: int) -> float:
@@ -143,29 +202,30 @@ def _burst(workload: Workload, step: Callable[[], Any], calls: int) -> float:
 
 def race(workload: Workload) -> dict[str, dict[str, Any]]:
     """Median wall time a step. The variants take turns, and so share any drift of the clocks."""
-    results: dict[str, dict[str, Any]] = {}
+    results: dict[str, dict[str, Any]] = {name: {} for name in workload.variants}
     bursts = {}
     for name, build in workload.variants.items():
-        try:
+        with noting_failure(results[name], name not in workload.peers + workload.rivals):
             step, facts = build()
             first = _burst(workload, step, 1)
-            bursts[name] = step, max(1, round(_BURST_SECONDS / _burst(workload, step, 3)))
-            results[name] = facts() | {"first_call_seconds": first}
-        except Exception as error:
-            if name not in workload.peers:
-                raise
-            results[name] = {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+            calls = max(1, round(_BURST_SECONDS / _burst(workload, step, 3)))
+            results[name] |= facts() | {"first_call_seconds": first}
+            bursts[name] = step, calls
     rounds = [
         {name: _burst(workload, *burst) for name, burst in bursts.items()} for _ in range(ROUNDS)
     ]
     seconds = {name: statistics.median(times[name] for times in rounds) for name in bursts}
-    baseline = min(seconds.get(name, math.inf) for name in (next(iter(seconds)), *workload.rivals))
+    baseline = next(iter(results))
+    forms = [seconds[name] for name in (baseline, *workload.rivals) if name in seconds]
     for name, each in seconds.items():
-        results[name] |= {"microseconds": each * 1e6, "speedup": baseline / each}
+        result = results[name]
+        result["microseconds"] = each * 1e6
+        if forms:
+            result["speedup"] = min(forms) / each
         if workload.moved:
-            results[name]["terabytes_per_second"] = workload.moved / each / 1e12
+            result["terabytes_per_second"] = workload.moved / each / 1e12
+        if workload.tokens:
+            result["tokens_per_second"] = workload.tokens / each
+        if (peak := results[baseline].get("mebibytes_at_peak")) and "mebibytes_at_peak" in result:
+            result["share_of_peak"] = result["mebibytes_at_peak"] / peak
     return results
-
-
-def linear_name(shape: tuple[int, int, int]) -> str:
-    return "linear " + " x ".join(map(str, shape))
