@@ -23,16 +23,40 @@ def test_samples_run(page, tmp_path):
     assert any(not name.startswith("__") for name in runpy.run_path(str(script)))
 
 
+def prose(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    for target, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", prose(page)):
+        yield page.parent / (target or page.name), anchor
+
+
 def test_links():
-    links = [
-        (page, target)
-        for page in PAGES
-        for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text())
-    ]
-    assert links
+    found = {(page.name, *link) for page in PAGES for link in links(page)}
+    assert any(anchor for _, _, anchor in found)
     assert not [
-        (page.name, target) for page, target in links if not (page.parent / target).exists()
+        (name, target.name, anchor)
+        for name, target, anchor in found
+        if not target.exists() or (anchor and anchor not in anchors(target))
     ]
+
+
+def test_the_readme_lists_every_page():
+    assert not set(PAGES[1:]) - {target for target, _ in links(PAGES[0])}
+
+
+def test_the_api_reference_is_that_of_the_code():
+    pages = runpy.run_path(str(ROOT / "build" / "api_reference.py"))["pages"]()
+    assert {page.name for page in pages} == {page.name for page in ROOT.glob("docs/api*.md")}
+    for page, text in pages.items():
+        assert page.read_text() == text, "run python build/api_reference.py"
 
 
 def test_the_table_of_bytes_is_the_calculated_one():
