@@ -3,15 +3,14 @@
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch import _context
+from narrowcast.torch._wrappers import own_name, unwrapped
 from narrowcast.torch.module._scaled import Scaled, Unscaled
 from narrowcast_core.rules import needs_name
 
 _M = TypeVar("_M", bound=Module)
-_WRAPPED = "_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"
 
 
 def name_layers(model: _M) -> _M:
@@ -23,17 +22,8 @@ def name_layers(model: _M) -> _M:
 
 def layers_in(model: Module, kind: Any = Scaled) -> list[tuple[str, Scaled]]:
     """The paths leave out the wrappers of DDP, checkpoints and `torch.compile`."""
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
-    if (compiled := model._modules.get(_WRAPPED[0])) is not None:
-        model = compiled
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
-    return [
-        (".".join(part for part in path.split(".") if part not in _WRAPPED), layer)
-        for path, layer in model.named_modules()
-        if isinstance(layer, kind)
-    ]
+    modules = unwrapped(model).named_modules()
+    return [(own_name(path), layer) for path, layer in modules if isinstance(layer, kind)]
 
 
 def product_names(layer: Scaled) -> tuple[str, ...]:

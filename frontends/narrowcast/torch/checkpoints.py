@@ -2,17 +2,18 @@
 
 import os
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import DataParallel, Module
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn import Module
 from torch.optim import Optimizer
 
+from narrowcast.torch._checks import check_model
 from narrowcast.torch._saving import files, preflight, resume, scales, weights
+from narrowcast.torch._wrappers import unwrapped
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor._tensor import QuantizedTensor, local
 from narrowcast_core.checks import UnsupportedError, check_flag
@@ -24,9 +25,8 @@ _MODEL_KEYS = "model", "state_dict", "model_state_dict"
 _OPTIMIZER_KEYS = "optimizer", "optimizer_state_dict"
 
 
-def _check_arguments(model: object, optimizer: object) -> None:
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+def _check_arguments(model: Module, optimizer: object) -> None:
+    check_model(model)
     if name := next((name for name, x in model.named_parameters() if local(x) is not x), None):
         raise UnsupportedError(
             f"{name} is sharded, and one file holds a whole model. Use "
@@ -35,15 +35,6 @@ def _check_arguments(model: object, optimizer: object) -> None:
         )
     if optimizer is not None and not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be an Optimizer or None; got {type(optimizer).__name__}")
-
-
-def _unwrapped(model: Module, keys: Collection[str] = ()) -> Module:
-    """Without the wrappers of `torch.compile` and data parallelism, unless `keys` name them."""
-    parallel = isinstance(model, DataParallel | DistributedDataParallel)
-    name = "module" if parallel else "_orig_mod"
-    if (inner := model._modules.get(name)) is None or any(k.startswith(f"{name}.") for k in keys):
-        return model
-    return _unwrapped(inner, keys)
 
 
 def save(
@@ -62,7 +53,7 @@ def save(
     _check_arguments(model, optimizer)
     if extra is not None and not isinstance(extra, Mapping):
         raise TypeError(f"extra must be a dict; got {type(extra).__name__}")
-    state = _unwrapped(model).state_dict()
+    state = unwrapped(model).state_dict()
     versions = getattr(state, "_metadata", {}).items()
     parts = {
         files.MODEL: state,
@@ -150,7 +141,7 @@ def load(
     check_flag("strict", strict)
     check_flag("generators", generators)
     parts = _parts(path, fnuz)
-    model = _unwrapped(model, parts[files.MODEL])
+    model = unwrapped(model, parts[files.MODEL])
     state = _fitted(model, parts[files.MODEL], strict)
     streams = resume.fitted_generators(model, parts.get("generators") if generators else None)
     if optimizer is not None:

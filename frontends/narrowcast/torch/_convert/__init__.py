@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._autocast import get_default_recipe
+from narrowcast.torch._checks import check_model
 from narrowcast.torch._convert import experts, layers, llama, selection, weights
 from narrowcast.torch._convert.binding import Binding, bind, binding_for, unbind
 from narrowcast.torch._convert.layers import Converted
@@ -52,8 +53,7 @@ def convert(
             optimizer's master weights to start from.
         report: True prints what was changed, what was left and why. A function gets that report.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    check_model(model)
     recipe = get_default_recipe() if recipe is None else check_recipe(recipe)
     check_flag("emulate", emulate)
     check_flag("quantize_weights", quantize_weights)

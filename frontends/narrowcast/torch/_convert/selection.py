@@ -53,6 +53,11 @@ def _conv1d() -> tuple[type[Any], ...]:
     return _loaded("transformers.pytorch_utils", "Conv1D")
 
 
+def is_pretrained(module: Module) -> bool:
+    """Whether it is a Hugging Face model."""
+    return isinstance(module, _loaded("transformers.modeling_utils", "PreTrainedModel"))
+
+
 def is_native(module: Module) -> bool:
     return isinstance(module, Scaled) and not isinstance(module, Converted)
 
@@ -82,18 +87,22 @@ def _spellings(module: Module, own: list[str]) -> list[str]:
     return own + [f"{name}.{leaf}".lstrip(".") for name in own for leaf in leaves]
 
 
-def _by_pattern(pattern: str | re.Pattern[str], names: Names) -> set[Module]:
+def glob_tests(pattern: str) -> list[Callable[[str], Any]]:
     """A glob is tried from the model's root and, if that finds nothing, from any dot."""
+    return [
+        lambda name: fnmatchcase(f"{name}.", f"{pattern}.*"),
+        lambda name: fnmatchcase(f"{name}.", f"*.{pattern}.*"),
+    ]
+
+
+def _by_pattern(pattern: str | re.Pattern[str], names: Names) -> set[Module]:
     names = {module: _spellings(module, own) for module, own in names.items()}
     kind, among = "module", list(names)
     if isinstance(pattern, re.Pattern):
         tests: list[Callable[[str], Any]] = [pattern.search]
         kind, among = "linear layer", list(filter(is_layer, names))
     else:
-        tests = [
-            lambda name: fnmatchcase(f"{name}.", f"{pattern}.*"),
-            lambda name: fnmatchcase(f"{name}.", f"*.{pattern}.*"),
-        ]
+        tests = glob_tests(pattern)
     for test in tests:
         if found := {module for module in among if any(map(test, names[module]))}:
             return found
@@ -154,10 +163,9 @@ def _heads(model: Any) -> Iterator[Module]:
     """Of a Hugging Face model: its output embedding, and the layers that sit on its base model."""
     if (embedding := model.get_output_embeddings()) is not None:
         yield embedding
-    base, pretrained = model.base_model, _loaded("transformers.modeling_utils", "PreTrainedModel")
-    if base is not model:
+    if (base := model.base_model) is not model:
         for child in model.children():
-            if not any(part is base or isinstance(part, pretrained) for part in child.modules()):
+            if not any(part is base or is_pretrained(part) for part in child.modules()):
                 yield child
 
 
@@ -167,7 +175,7 @@ def _spared_by(parent: Any) -> Iterator[tuple[Module, str]]:
         yield parent.out_proj, "nn.MultiheadAttention reads its weight without calling it"
     elif isinstance(parent, ParametrizationList):
         yield parent, "part of a parametrization"
-    elif isinstance(parent, _loaded("transformers.modeling_utils", "PreTrainedModel")):
+    elif is_pretrained(parent):
         for head in _heads(parent):
             yield head, "the model's output head"
     elif isinstance(parent, _loaded("peft.tuners.tuners_utils", "BaseTunerLayer")):

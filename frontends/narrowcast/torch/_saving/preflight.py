@@ -14,9 +14,9 @@ from torch.nn.parameter import is_lazy
 
 from narrowcast.torch._callers import running
 from narrowcast.torch._saving import scales, weights
+from narrowcast.torch._wrappers import CHECKPOINTED, own_name
 from narrowcast_core.stored_format import CheckpointError
 
-_WRAPPERS = "_orig_mod", "_checkpoint_wrapped_module"
 _FAITHFUL = (
     Module.__module__,
     "narrowcast.torch.module.",
@@ -106,8 +106,8 @@ def _running_load() -> dict[str, Any] | None:
 
 def fetch_strays(state_dict: dict[str, Any], key: str) -> None:
     """`set_state_dict` adds the names of wrappers to a weight's key, but not to those beside it."""
-    parts = [part for part in key.split(".") if part not in _WRAPPERS]
-    bare = {".".join(parts), ".".join(parts).removeprefix("module.")} - {key}
+    own = own_name(key)
+    bare = {own, own.removeprefix("module.")} - {key}
     if not bare or key not in state_dict or not (call := _running_load()):
         return
     for start, end in itertools.product(bare, (*weights.SUFFIXES[1:], weights.HEADER)):
@@ -116,7 +116,7 @@ def fetch_strays(state_dict: dict[str, Any], key: str) -> None:
             state_dict[key + end] = call["state_dict"][start + end]
             unexpected = call["unexpected_keys"]
             unexpected[:] = [
-                x for x in unexpected if x.replace(f"{_WRAPPERS[1]}.", "") != start + end
+                x for x in unexpected if x.replace(f"{CHECKPOINTED}.", "") != start + end
             ]
 
 

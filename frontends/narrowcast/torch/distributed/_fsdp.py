@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from torch.nn import Module
 
+from narrowcast.torch._checks import check_model
 from narrowcast_core.checks import check_flag
 from narrowcast_core.plan import Recipe, check_recipe
 
@@ -23,8 +24,7 @@ def enable_quantized_all_gather(
             `get_default_recipe()`.
         emulate: allows a recipe that is not native on this GPU, which otherwise raises.
     """
-    if not isinstance(model, Module):
-        raise TypeError(f"model must be a torch.nn.Module; got {type(model).__name__}")
+    check_model(model)
     check_flag("emulate", emulate)
     from narrowcast.torch.distributed import _opt_in  # It imports FSDP, which is slow.
 

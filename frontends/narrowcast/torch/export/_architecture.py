@@ -3,14 +3,14 @@
 import copy
 import functools
 import re
-import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import Module
 
+from narrowcast.torch._convert.selection import is_pretrained
+from narrowcast.torch._wrappers import SHARDED, own_name, unwrapped
 from narrowcast.torch.export._source import first_line
-from narrowcast.torch.export._wrappers import own_name
 from narrowcast_core.checks import UnsupportedError
 
 MAX_LAYERS = 4096
@@ -34,10 +34,18 @@ def _transformers() -> Any:
     return transformers
 
 
-def is_pretrained(model: Module) -> bool:
-    """If transformers has not been imported, no model is one of its own."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    return isinstance(model, base)
+def bare_model(model: Module) -> Module:
+    """Without the wrappers at its top. It raises for those that change what its weights mean."""
+    model = unwrapped(model)
+    for name, module in model.named_modules():
+        if hasattr(type(module), "adapter_layer_names") or hasattr(type(module), "get_base_model"):
+            raise UnsupportedError(
+                "this model has PEFT adapters, which a quantized checkpoint has no place for; "
+                "merge them first, with merge_and_unload(), or load before adding them"
+            )
+        if SHARDED in module._modules:
+            raise UnsupportedError(f"{name or 'the model'} is sharded by FSDP; gather it first")
+    return model
 
 
 def natural(name: str) -> list[str]:

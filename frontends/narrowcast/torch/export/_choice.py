@@ -3,18 +3,17 @@
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 from torch.nn import Module
 
 from narrowcast.torch._convert import layers, selection
-from narrowcast.torch._convert.selection import is_router
-from narrowcast.torch.export._architecture import Renamer, is_pretrained, natural
+from narrowcast.torch._convert.selection import is_pretrained, is_router
+from narrowcast.torch._wrappers import own_name
+from narrowcast.torch.export._architecture import Renamer, natural
 from narrowcast.torch.export._experts import Unstacking
 from narrowcast.torch.export._formats import BLOCK, MODELOPT, TRANSFORMERS, VLLM, Format
-from narrowcast.torch.export._wrappers import own_name
 
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -112,11 +111,10 @@ def _by_name(name: str) -> str | None:
 
 
 def _matching(pattern: str, names: Sequence[str]) -> list[str]:
-    """As in `convert`: from the model's root and, if that finds nothing, from any dot."""
     if not isinstance(pattern, str):
         raise TypeError(f"skip takes globs, such as 'layers.0.*'; got {pattern!r}")
-    for glob in f"{pattern}.*", f"*.{pattern}.*":
-        if found := [name for name in names if fnmatchcase(f"{name}.", glob)]:
+    for test in selection.glob_tests(pattern):
+        if found := list(filter(test, names)):
             return found
     raise ValueError(
         f"skip={pattern!r} matches no linear layer; their names are like {names[-1]!r}"

@@ -6,9 +6,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from narrowcast.torch._convert import experts
-from narrowcast.torch.export._architecture import Renamer, is_pretrained
+from narrowcast.torch._convert.selection import is_pretrained
+from narrowcast.torch._wrappers import own_name
+from narrowcast.torch.export._architecture import Renamer
 from narrowcast.torch.export._source import Entry, Source
-from narrowcast.torch.export._wrappers import own_name
 
 _SPELLINGS = {
     "gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")),

@@ -18,6 +18,7 @@ from narrowcast.torch._convert import experts, llama, selection
 from narrowcast.torch._convert.binding import binding_of
 from narrowcast.torch._functional import plain
 from narrowcast.torch._host import HOST, TorchHost, device_capabilities, dtype_name
+from narrowcast.torch._wrappers import own_name
 from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
 from narrowcast.torch.export._experts import Layer, Part, Unstacking
@@ -25,7 +26,6 @@ from narrowcast.torch.export._formats import Format, check_rounding, named_recip
 from narrowcast.torch.export._output import ShardWriter, check_destination, staged
 from narrowcast.torch.export._sharded import Gatherer
 from narrowcast.torch.export._source import Location
-from narrowcast.torch.export._wrappers import own_name, unwrapped
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast.torch.tensor._storage import some_rows
@@ -200,7 +200,7 @@ class _View:
     """Which of a model's tensors go as codes, and how. It reads no values."""
 
     def __init__(self, model: Module, recipe: Recipe | str | None, layout: str | None) -> None:
-        self.model = model = unwrapped(model)
+        self.model = model = _architecture.bare_model(model)
         self.gatherer = Gatherer(model)
         given = None if recipe is None else named_recipe(recipe)
         modules = {own_name(name): module for name, module in model.named_modules()}
@@ -370,7 +370,7 @@ def save_pretrained(
     check_flag("force", force)
     view = _View(model, recipe, layout)
     inner: Any = view.model
-    if not _architecture.is_pretrained(inner):
+    if not selection.is_pretrained(inner):
         raise TypeError(f"model must be a Hugging Face model; got {type(inner).__name__}")
     _check_real(inner)
     origin = inner.name_or_path

@@ -18,12 +18,12 @@ from torch.nn import Module, Parameter
 from narrowcast.torch._convert import convert, experts, selection, weights
 from narrowcast.torch._convert.binding import binding_of
 from narrowcast.torch._host import device_capabilities, dtype_name, resolve_device
+from narrowcast.torch._wrappers import own_name
 from narrowcast.torch.export import _architecture, _reading
 from narrowcast.torch.export._choice import ExportWarning, some
 from narrowcast.torch.export._formats import named_recipe
 from narrowcast.torch.export._reading import Reader
 from narrowcast.torch.export._source import Location, Source, first_line, read_json
-from narrowcast.torch.export._wrappers import own_name, unwrapped
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast.torch.tensor._tensor import is_known
@@ -247,7 +247,7 @@ def load_checkpoint(
         dequantize: loads high-precision weights instead, and converts nothing.
         emulate: allows a recipe that is not native on the model's GPU, which otherwise raises.
     """
-    chosen, inner = _options(recipe, dequantize, emulate), unwrapped(model)
+    chosen, inner = _options(recipe, dequantize, emulate), _architecture.bare_model(model)
     home = resolve_device(None)
     if home.type == "meta":
         raise ValueError("weights cannot be loaded while the default device is 'meta'")
