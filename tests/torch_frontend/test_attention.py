@@ -322,6 +322,11 @@ def test_bad_operands():
     refused("does not use it", q, k, v, core_attention_bias=mask.float())
     refused("needs core_attention_bias", q, k, v, core_attention_bias_type="pre_scale_bias")
     refused("alibi_slopes needs", q, k, v, alibi_slopes=torch.ones(6))
+    refused("key_layer must be a tensor; got NoneType", q, None, v)
+    biased = {"core_attention_bias_type": "post_scale_bias", "core_attention_bias": 0.0}
+    refused("core_attention_bias must be a tensor; got float", q, k, v, **biased)
+    alibi = {"core_attention_bias_type": "alibi", "alibi_slopes": [1.0] * 6}
+    refused("alibi_slopes must be a tensor; got list", q, k, v, **alibi)
     refused("fp8_output=True", q, k, v, fp8_output=True)
     refused("unexpected keyword argument 'mask'", q, k, v, mask=mask)
 

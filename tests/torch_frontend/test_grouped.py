@@ -272,6 +272,9 @@ def test_padding():
         assert pad(x, SIZES)[1] == [32, 160, 0, 32]
     with pytest.raises(ValueError, match="pad to 176 rows, and the input has 139"):
         unpad(x, SIZES)
+    for layer in pad, unpad:
+        with pytest.raises(TypeError, match="inp must be a tensor; got list"):
+            layer(SIZES, x)
 
 
 def test_refusals():

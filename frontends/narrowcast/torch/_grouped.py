@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from narrowcast.torch import _experts, _functional, _watching
 from narrowcast.torch._autocast import active_key, state_width
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._layer_host import as_rows, is_real, shaped
 from narrowcast.torch._postponed import queue_of
 from narrowcast.torch._upload import Mirror
@@ -52,8 +53,7 @@ def _sizes_for(x: Tensor, sizes: Any, groups: int) -> Any:
 
 def row_factors(x: Tensor, probs: Tensor) -> Tensor:
     """As a vector."""
-    if not isinstance(probs, Tensor):
-        raise TypeError(f"probs must be a tensor; got {type(probs).__name__}")
+    check_tensors(probs=probs)
     if not probs.is_floating_point() or probs.shape not in (x.shape[:-1], (*x.shape[:-1], 1)):
         raise ValueError(
             f"probs must have a float for each row of the input, {tuple(x.shape[:-1])}; "

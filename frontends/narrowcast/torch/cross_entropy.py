@@ -9,10 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowcast.torch._agreement import agree
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._collectives import as_group, process_group
 from narrowcast.torch._layer_host import LAYER_HOST, is_eager, is_real, refuse_second_derivative
 from narrowcast.torch._logits import op_of
-from narrowcast.torch._rope import check_tensors
 from narrowcast_core.checks import check_flag
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Arrays

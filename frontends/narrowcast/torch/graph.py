@@ -20,8 +20,9 @@ from narrowcast.torch._host import default_device
 from narrowcast.torch._leaves import leaves_behind
 from narrowcast.torch._replay import FIRST, Family, Graphed, Pool
 from narrowcast.torch.attention.inference import InferenceParams
+from narrowcast.torch.module._arguments import check_compatibility
 from narrowcast.torch.module._microbatches import Microbatched
-from narrowcast_core.checks import UnsupportedError, check_defaults, check_integer
+from narrowcast_core.checks import UnsupportedError, check_integer
 from narrowcast_core.plan import Recipe, Setting
 from narrowcast_core.recipes import RECIPES
 
@@ -47,15 +48,12 @@ _pools: weakref.WeakValueDictionary[Any, Pool] = weakref.WeakValueDictionary()
 
 
 def _renamed(options: dict[str, Any], older: dict[str, Any]) -> dict[str, Any]:
-    for name, value in older.items():
-        if name in _AT_DEFAULTS_ONLY:
-            check_defaults("make_graphed_callables", **{name: (value, _AT_DEFAULTS_ONLY[name])})
-        elif name not in _OLD_NAMES:
-            raise TypeError(f"make_graphed_callables got an unexpected keyword argument {name!r}")
-        elif value is not None:
-            if options[_OLD_NAMES[name]] is not None:
-                raise TypeError(f"{name} is the old name of {_OLD_NAMES[name]}; pass only one")
-            options[_OLD_NAMES[name]] = value
+    check_compatibility("make_graphed_callables", older, _AT_DEFAULTS_ONLY, _OLD_NAMES)
+    for old, new in _OLD_NAMES.items():
+        if older.get(old) is not None:
+            if options[new] is not None:
+                raise TypeError(f"{old} is the old name of {new}; pass only one")
+            options[new] = older[old]
     return options
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._layer_host import LAYER_HOST, is_eager
-from narrowcast.torch._rope import check_tensors
 from narrowcast.torch._routing import collect, room, spread
 from narrowcast_core.checks import check_choice
 from narrowcast_core.host import Arrays

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import HOST
 from narrowcast.torch._layer_host import as_rows
-from narrowcast.torch._rope import check_tensors
 from narrowcast.torch._routing import top_k
 from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import Arrays

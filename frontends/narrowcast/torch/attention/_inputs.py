@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch.attention import _sequences
 from narrowcast.torch.attention._sequences import Packing, Sides
+from narrowcast.torch.module._arguments import check_compatibility
 from narrowcast_core.attention.call import Call, check_broadcast, check_mask_type
-from narrowcast_core.checks import check_defaults
 from narrowcast_core.host import check_float
 
 _HINTS = "fast_zero_fill", "pad_between_seqs"
@@ -29,11 +30,7 @@ _AT_DEFAULTS_ONLY = {
 
 
 def check_keywords(arguments: Mapping[str, Any]) -> None:
-    for name, value in arguments.items():
-        if name in _AT_DEFAULTS_ONLY:
-            check_defaults("DotProductAttention", **{name: (value, _AT_DEFAULTS_ONLY[name])})
-        elif name not in _HINTS:
-            raise TypeError(f"DotProductAttention got an unexpected keyword argument {name!r}")
+    check_compatibility("DotProductAttention", arguments, _AT_DEFAULTS_ONLY, _HINTS)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -103,6 +100,7 @@ def hidden(mask: Any, logits: Sequence[int], device: torch.device) -> Tensor:
 
 
 def bias(given: Tensor, logits: Sequence[int]) -> Tensor:
+    check_tensors(core_attention_bias=given)
     check_float("core_attention_bias", dtype_name(given.dtype))
     return given.reshape(check_broadcast("core_attention_bias", given.shape, logits))
 
@@ -123,6 +121,7 @@ def slopes(
     heads, count = q.shape[2], q.shape[0] if sides is None else len(sides[0].bounds) - 1
     if given is None:
         given = default(q)
+    check_tensors(alibi_slopes=given)
     if given.shape != (heads,) and given.shape != (count, heads):
         raise ValueError(
             f"alibi_slopes must have shape {[heads]} or {[count, heads]}; got {list(given.shape)}"

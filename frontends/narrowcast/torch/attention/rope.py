@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _rope
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import default_device, resolve_device
 from narrowcast.torch.attention._rotation import rotate_share
 from narrowcast_core.checks import check_choice, check_integer, check_size
@@ -140,13 +141,13 @@ def apply_rotary_pos_emb(
         cp_size, cp_rank: `t` has the tokens of that rank under context parallelism. The other
             arguments are those of the whole sequences, and `cu_seqlens` counts their padding.
     """
-    _rope.check_tensors(t=t, freqs=freqs)
+    check_tensors(t=t, freqs=freqs)
     if start_positions is not None:
-        _rope.check_tensors(start_positions=start_positions)
+        check_tensors(start_positions=start_positions)
     if tensor_format != "thd":
         cu_seqlens = None
     elif cu_seqlens is not None:
-        _rope.check_tensors(cu_seqlens=cu_seqlens)
+        check_tensors(cu_seqlens=cu_seqlens)
     given = t, freqs, tensor_format, start_positions, cu_seqlens, bool(interleaved)
     if cp_size == 1 and cp_rank == 0:
         return _rope.rotate(*given)[0]  # type: ignore[no-any-return]

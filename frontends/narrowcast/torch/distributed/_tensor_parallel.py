@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from narrowcast.torch._checks import check_model
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 
@@ -75,6 +76,7 @@ def sum_sequence_parallel_grads(model: torch.nn.Module, tp_group: dist.ProcessGr
     Each rank has only its own tokens' part of them. Call this once a step, after the last backward
     pass and before clipping. It sums `.grad` and `.main_grad`, in one collective for each dtype.
     """
+    check_model(model)
     as_group(tp_group)
     for module in model.modules():  # Sharding a model replaces its parameters with unmarked ones.
         if mark := getattr(module, "_mark_parameters", None):

@@ -1,6 +1,6 @@
 """The constructor arguments that the layers share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,12 +30,20 @@ _AT_DEFAULTS_ONLY = {
 _HINTS = "seq_length", "micro_batch_size"
 
 
-def check_compatibility(owner: str, arguments: Mapping[str, Any]) -> None:
-    """Transformer Engine's keywords for parallelism and overlap are taken at their defaults."""
+def check_compatibility(
+    owner: str,
+    arguments: Mapping[str, Any],
+    defaults: Mapping[str, Any] = _AT_DEFAULTS_ONLY,
+    others: Collection[str] = _HINTS,
+) -> None:
+    """Transformer Engine's keywords must be at their `defaults`, or be among the `others`.
+
+    By default they are a constructor's: those for parallelism and overlap, and two hints.
+    """
     for name, value in arguments.items():
-        if name in _AT_DEFAULTS_ONLY:
-            check_defaults(owner, **{name: (value, _AT_DEFAULTS_ONLY[name])})
-        elif name not in _HINTS:
+        if name in defaults:
+            check_defaults(owner, **{name: (value, defaults[name])})
+        elif name not in others:
             advice = "; the parameters' dtype is params_dtype" if name == "dtype" else ""
             raise TypeError(f"{owner} got an unexpected keyword argument {name!r}{advice}")
 

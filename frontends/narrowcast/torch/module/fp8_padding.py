@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._functional import plain
 from narrowcast.torch._layer_host import as_rows
 from narrowcast.torch.module._padding import Padding, places
@@ -17,6 +18,7 @@ class Fp8Padding(Padding):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> tuple[Tensor, list[int]]:
+        check_tensors(inp=inp)
         x = as_rows(plain(inp))
         sizes, padded = self._sizes(m_splits, len(x), spare=False)
         if padded == sizes:

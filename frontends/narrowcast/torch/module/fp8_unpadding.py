@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._layer_host import as_rows
 from narrowcast.torch.module._padding import Padding, places
 
@@ -16,6 +17,7 @@ class Fp8Unpadding(Padding):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> Tensor:
+        check_tensors(inp=inp)
         x = as_rows(inp)
         sizes, padded = self._sizes(m_splits, len(x), spare=True)
         if sum(padded) != len(x):

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from narrowcast.torch import _functional
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import HOST
 from narrowcast.torch._layer_host import own, refuse_second_derivative
 from narrowcast.torch.module._parallel import Membership
@@ -53,6 +54,7 @@ class _Collective(Affine):
         self._membership = Membership(group_or_world("process_group", process_group))
 
     def _forward(self, x: Tensor, *extras: Any) -> Tensor:
+        check_tensors(input=x)
         (name, size), kinds = group_of(self._membership), self._KINDS
         if kinds[1] and (x.dim() == 0 or (kinds[0] == "reduce_scatter" and x.shape[0] % size)):
             raise ValueError(

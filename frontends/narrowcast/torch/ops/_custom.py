@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch import _context
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._layer_host import refuse_second_derivative
 from narrowcast.torch.ops._builtin import autocasts
 from narrowcast.torch.ops._chains import Step, listed
@@ -80,8 +81,7 @@ class Custom(Step):
         self.forward, self.backward, self.kwargs = _spans(forward), _spans(backward), kwargs or {}
 
     def run(self, x: Tensor, extras: Sequence[Any]) -> Sequence[Any]:
-        if not isinstance(x, Tensor):
-            raise TypeError(f"the input must be a tensor; got {type(x).__name__}")
+        check_tensors(input=x)
         parameters = [tuple(op.parameters()) for op in self.ops]
         given = _parted(extras, (op.num_extra_inputs for op in self.ops))
         device = x.device.type

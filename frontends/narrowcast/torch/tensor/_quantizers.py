@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import device_capabilities, dtype_name, resolve_device
 from narrowcast.torch.tensor._kinds import FORMATS, DType
@@ -53,8 +54,7 @@ def _format(name: str, value: DType, choices: Sequence[DType]) -> str:
 
 
 def _check_tensor(tensor: Tensor) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"a quantizer takes a tensor; got {type(tensor).__name__}")
+    check_tensors(tensor=tensor)
     check_float("the tensor to quantize", dtype_name(tensor.dtype))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from narrowcast.torch import _gathered
 from narrowcast.torch._callers import caller
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import is_real, own
 from narrowcast.torch.tensor import _ddp, _dispatch
@@ -193,8 +194,7 @@ class QuantizedTensor(Storage):
 
     def _set_data(self, value: Tensor) -> None:
         """It stays quantized. A plain tensor's values are quantized as its own were."""
-        if not isinstance(value, Tensor):
-            raise TypeError(f"data must be a tensor; got {type(value).__name__}")
+        check_tensors(data=value)
         if caller(_ddp.ZERO, "_build_param_buckets"):
             raise UnsupportedError(
                 "a quantized weight cannot be a view of a bucket; "

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from narrowcast.torch._rope import check_tensors
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch.attention import _context, _sequences
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast_core.attention import context

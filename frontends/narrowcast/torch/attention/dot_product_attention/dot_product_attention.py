@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._context import is_graphed
 from narrowcast.torch._host import dtype_name, resolve_device
 from narrowcast.torch.attention import _context, _fp8, _inputs, _kernels
@@ -253,6 +254,7 @@ class DotProductAttention(Parallel, Unscaled):
     def _operands(self, layout: str, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
         """Checked, cast as `torch.autocast` says, and viewed as `[b, s, heads, size]`."""
         check_choice("qkv_format", layout, LAYOUTS)
+        check_tensors(query_layer=q, key_layer=k, value_layer=v)
         checks.check_shapes(layout, q.shape, k.shape, v.shape)
         size = self.tp_size
         h, g = self.num_attention_heads // size, self.num_gqa_groups // size
