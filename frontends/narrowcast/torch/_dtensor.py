@@ -20,7 +20,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from narrowcast.torch import _context, _overlap
 from narrowcast.torch._autocast import active_key
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch._launch import dense_strides
+from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.collectives import Group
 from narrowcast_core.layers.parallel import COLUMN, ROW, Split
 
@@ -65,9 +66,8 @@ def _local(x: Any, placement: Placement, partial: bool = False) -> Any:
 
 def _wrap(y: Tensor, placement: Placement, like: DTensor, width: int) -> DTensor:
     shape = *like.shape[:-1], width
-    strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
     return DTensor.from_local(
-        y, like.device_mesh, [placement], shape=torch.Size(shape), stride=strides
+        y, like.device_mesh, [placement], shape=torch.Size(shape), stride=dense_strides(shape)
     )
 
 
@@ -182,8 +182,7 @@ def _paired(part: Tensor, like: DTensor) -> Tensor:
     rank, ranks = mesh.get_local_rank(), mesh.size()
     takers = [(2 * rank + i) % ranks for i in range(2)]
     givers = [rank // 2, (ranks + rank) // 2]
-    part = part.dequantize() if isinstance(part, QuantizedTensor) else part
-    part = part.roll(half, 0) if takers[0] > takers[1] else part
+    part = plain(part).roll(half, 0) if takers[0] > takers[1] else plain(part)
     received, sent = ([half * peers.count(r) for r in range(ranks)] for peers in (givers, takers))
     got = all_to_all_single_autograd(part.contiguous(), received, sent, mesh.get_group())
     return wait_tensor(got)  # type: ignore[no-any-return]

@@ -24,7 +24,7 @@ from narrowcast.torch._layer_host import (
 )
 from narrowcast.torch._linear import concrete, held_codes
 from narrowcast.torch._postponed import Queue, Work, versions
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, plain
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.host import Array, Arrays, Host, check_float
@@ -115,7 +115,7 @@ class _Call(NamedTuple):
     def forward(self, x: Tensor, bias: Any, probs: Any, *parameters: Tensor) -> tuple[Arrays, Any]:
         """Also each product's weights, as the core takes them."""
         pairs = zip(self.codes, _parted(self.counts, parameters), strict=True)
-        weights = [codes or plain for codes, plain in pairs]
+        weights = [codes or values for codes, values in pairs]
         lengths, arrays = _flat([(bias, probs, self.sizes), self.cached, *weights])
         return self.run(_forward, (self.layer, lengths), x, self.state, self.key, *arrays), weights
 
@@ -127,16 +127,18 @@ def _accumulators(ctx: Any, g: Tensor) -> tuple[Experts, list[Arrays], dict[Sum,
     wanted: dict[Sum, Tensor] = {}
     for product, sums in enumerate(_parted(counts, ctx.sums or ())):
         found = [(item, item.buffer(ctx, g)) for item in sums if item]
-        own = {item: buffer for item, buffer in found if buffer is not None}
+        buffers = {item: buffer for item, buffer in found if buffer is not None}
         if found:
-            dtypes = {buffer.dtype for buffer in own.values()}
+            dtypes = {buffer.dtype for buffer in buffers.values()}
             widest = functools.reduce(torch.promote_types, dtypes) if dtypes else None
             layer = _wanting(layer, product, widest and dtype_name(widest))
-            apart = len({id(buffer) for buffer in own.values()}) == len(sums)  # Some may be tied.
+            apart = len({id(buffer) for buffer in buffers.values()}) == len(
+                sums
+            )  # Some may be tied.
             if is_eager(g) and apart and len(dtypes) == 1:
-                claim([(buffer, item.how.overwrite) for item, buffer in own.items()])
-                into[product] = tuple(own.values())
-        wanted |= own
+                claim([(buffer, item.how.overwrite) for item, buffer in buffers.items()])
+                into[product] = tuple(buffers.values())
+        wanted |= buffers
     return layer, into, wanted
 
 
@@ -230,11 +232,7 @@ def _hold(
     if all(found) and len({held for held, _ in found}) == 1:
         copies = (arrays[start : start + 3] for start in (0, 3) for _, arrays in found)
         return weights, found[0][0], _flat(list(copies))[1]
-    return (
-        tuple(w.dequantize() if isinstance(w, QuantizedTensor) else w for w in weights),
-        None,
-        None,
-    )
+    return tuple(map(plain, weights)), None, None
 
 
 def _trainable(arrays: Arrays) -> torch.dtype | None:

@@ -15,7 +15,7 @@ from narrowcast.torch._postponed import queue_of
 from narrowcast.torch._upload import Mirror
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, plain
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.layers.experts import check_sizes
 
@@ -90,7 +90,7 @@ def grouped(
         )
     _functional.check_input(x, w.shape[-1], w)
     dtype, groups = _functional.output_dtype(x, *parameters), len(w if w.dim() == 3 else weights[0])
-    rows = as_rows(_functional.plain(x))
+    rows = as_rows(plain(x))
     if probs is not None:
         probs = row_factors(x, probs)
     operands, key = (rows, bias, probs, _sizes_for(rows, sizes, groups)), active_key()

@@ -14,16 +14,12 @@ from torch import Tensor
 from narrowcast.torch import _gathered
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import LAYER_HOST, own, refuse_second_derivative
-from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, plain
 from narrowcast_core.host import Arrays, check_float
 from narrowcast_core.layers import routing
 from narrowcast_core.layers.routing import COLLECT, SPREAD
 from narrowcast_core.layout import ABSENT, Layout
 from narrowcast_core.ops.top_k import Router, TopK, TopKGradient
-
-
-def plain(x: Any) -> Any:
-    return x.dequantize() if isinstance(x, QuantizedTensor) else x
 
 
 def room(rows: int, like: Tensor) -> Tensor:
@@ -130,15 +126,3 @@ def collect(
     """Each token's sum of its rows, weighted or not; and `values`, one a row, shaped as `slots`."""
     check_float("inp", dtype_name(y.dtype))
     return _Collect.apply(plain(y), values, weights, slots)  # type: ignore[no-any-return, no-untyped-call]
-
-
-@torch.compiler.allow_in_graph
-def spread_raw(x: Tensor, slots: Tensor, rows: int) -> Tensor:
-    """`spread`, for a matrix of any dtype, with no gradient."""
-    return LAYER_HOST.run(SPREAD, x.detach(), slots, room(rows, slots), None, None, None)[0]  # type: ignore[no-any-return]
-
-
-@torch.compiler.allow_in_graph
-def gather_raw(x: Tensor, index: Tensor) -> Tensor:
-    """`x[index]`, for any matrix and an int32 vector, with no gradient. -1 gives zeros."""
-    return LAYER_HOST.run(COLLECT, x.detach(), index[:, None], None, None)[0]  # type: ignore[no-any-return]

@@ -16,6 +16,7 @@ from narrowcast.torch.module._composite import child_name
 from narrowcast.torch.module._initializer import Initializer
 from narrowcast.torch.module.base import Leaf, default_init
 from narrowcast.torch.module.grouped_mlp import GroupedMLP
+from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.checks import check_flag
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.mixture import Gate
@@ -197,7 +198,7 @@ class MoE(Leaf):
         """The output, shaped as `inp`; and the auxiliary loss of these tokens, to add to yours."""
         weight, experts = self.router_weight, self.experts
         _functional.check_input(inp, weight.shape[1], weight)
-        dtype, x = _functional.output_dtype(inp), as_rows(_functional.plain(inp))
+        dtype, x = _functional.output_dtype(inp), as_rows(plain(inp))
         logits, x = _logits(x, weight), x.to(dtype)
         probs, indices, _ = _routing.top_k(logits, self.expert_bias, self._router)
         slots, counts = _routing.sort_by_expert(indices, self.num_experts)

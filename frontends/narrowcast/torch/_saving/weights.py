@@ -53,7 +53,7 @@ def view(x: Tensor, spec: Spec) -> Tensor:
 
 
 def _sharded() -> Any:
-    """It imports DTensor, which is slow."""
+    """It imports this module."""
     return importlib.import_module("narrowcast.torch._saving.sharded")
 
 

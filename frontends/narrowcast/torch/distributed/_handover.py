@@ -18,7 +18,7 @@ from narrowcast.torch._callers import running
 from narrowcast.torch._collectives import process_group
 from narrowcast.torch.distributed._gather import Hooked, Stored, obstacle
 from narrowcast.torch.distributed._places import place_of
-from narrowcast.torch.tensor._storage import as_bytes, own_memory
+from narrowcast.torch.tensor._storage import as_integers, own_memory
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.place import Place
@@ -83,7 +83,7 @@ def _from_source(weight: QuantizedTensor, mesh: Any, source: int) -> QuantizedTe
     copy = weight._map(own_memory)
     for axis in range(mesh.ndim):
         for array in filter(torch.is_tensor, copy._arrays()):
-            dist.broadcast(as_bytes(array), group=mesh.get_group(axis), group_src=source)
+            dist.broadcast(as_integers(array), group=mesh.get_group(axis), group_src=source)
     if weight._initial:
         copy._initial = type(weight._initial)()
         if weight._initial.values is not None:

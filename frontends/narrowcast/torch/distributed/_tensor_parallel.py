@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from narrowcast.torch._checks import check_model
 from narrowcast.torch._collectives import as_group
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import local, plain
 
 
 def get_distributed_world_size(group: dist.ProcessGroup | None = None) -> int:
@@ -42,7 +42,7 @@ def gather_along_first_dim(
     """In high precision. With a `quantizer`, it then waits and quantizes the whole."""
     whole, handle, size = inp, None, get_distributed_world_size(process_group)
     if size > 1:
-        part = (inp.dequantize() if isinstance(inp, QuantizedTensor) else inp).detach().contiguous()
+        part = plain(inp).detach().contiguous()
         whole = part.new_empty(len(part) * size, *part.shape[1:])
         later = async_op and quantizer is None
         handle = dist.all_gather(list(whole.tensor_split(size)), part, process_group, later)
@@ -85,8 +85,8 @@ def sum_sequence_parallel_grads(model: torch.nn.Module, tp_group: dist.ProcessGr
     for parameter in model.parameters():
         if getattr(parameter, "sequence_parallel", False) and not _spans(parameter, tp_group):
             both = parameter.grad, getattr(parameter, "main_grad", None)
-            local = (getattr(g, "_local_tensor", g) for g in both if g is not None)
-            for grad in {g.data_ptr(): g for g in local}.values():  # One may be the other.
+            present = (local(g) for g in both if g is not None)
+            for grad in {g.data_ptr(): g for g in present}.values():  # One may be the other.
                 alike[grad.device, grad.dtype].append(grad)
     for grads in alike.values():
         joined = torch.cat([grad.reshape(-1) for grad in grads])

@@ -16,8 +16,7 @@ from narrowcast.torch import _context
 from narrowcast.torch._autocast import active_key, active_source
 from narrowcast.torch._convert import experts, llama, selection
 from narrowcast.torch._convert.binding import binding_of
-from narrowcast.torch._functional import plain
-from narrowcast.torch._host import HOST, TorchHost, device_capabilities, dtype_name
+from narrowcast.torch._host import HOST, device_capabilities, dtype_name
 from narrowcast.torch._wrappers import own_name
 from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
@@ -29,7 +28,7 @@ from narrowcast.torch.export._source import Location
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor import QuantizedTensor
 from narrowcast.torch.tensor._storage import some_rows
-from narrowcast.torch.tensor._tensor import is_known, local
+from narrowcast.torch.tensor._tensor import is_known, local, plain
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.host import Arrays
@@ -39,13 +38,6 @@ from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.prologue import PLAIN, Stacked
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.plan import Plan, Recipe, Setting
-
-
-class _Unblocking(TorchHost):
-    def constant(self, values: Any, dtype: str, like: Tensor) -> Tensor:
-        """Made straight on a GPU, it would wait for the stream."""
-        made = torch.tensor(values, dtype=getattr(torch, dtype), device="cpu")
-        return made.to(like.device, non_blocking=True)
 
 
 class _Product(NamedTuple):
@@ -82,7 +74,7 @@ class _Product(NamedTuple):
     ) -> Iterator[tuple[str, Tensor]]:
         cast, top = self.cast, 0
         if cast.element.fnuz and not keep_fnuz:
-            stored = recode.recode(_Unblocking(), cast, cast.adapted(False), stored)
+            stored = recode.recode(HOST, cast, cast.adapted(False), stored)
         for name, layer in self.layers.items():
             rows, cols = layer.weight.shape
             yield from form.tensors(name, cast, some_rows(cast, stored, top, rows), cols)

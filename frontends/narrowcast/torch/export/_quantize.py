@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from narrowcast.torch._functional import plain
 from narrowcast.torch._host import HOST, default_device, dtype_name
 from narrowcast.torch.export import _architecture, _choice
 from narrowcast.torch.export._choice import Choice, ExportWarning
@@ -22,6 +21,7 @@ from narrowcast.torch.export._formats import BLOCK, Format, weight_cast
 from narrowcast.torch.export._output import ShardWriter, check_destination, copy_companion, staged
 from narrowcast.torch.export._source import Location, Source
 from narrowcast.torch.tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.formats import FLOAT_MAX

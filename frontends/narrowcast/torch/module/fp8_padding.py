@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._checks import check_tensors
-from narrowcast.torch._functional import plain
 from narrowcast.torch._layer_host import as_rows
 from narrowcast.torch.module._padding import Padding, places
+from narrowcast.torch.tensor._tensor import plain
 
 __all__ = ["Fp8Padding"]
 

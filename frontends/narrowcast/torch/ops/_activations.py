@@ -6,6 +6,7 @@ from torch import Tensor
 
 from narrowcast.torch import _activation, _functional, _grouped
 from narrowcast.torch.ops._builtin import Builtin
+from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.checks import check_defaults, check_size
 from narrowcast_core.numerics import activations
 
@@ -28,7 +29,7 @@ class Activation(Builtin):
 
     def _forward(self, x: Tensor, *extras: Any) -> Tensor:
         _functional.check_input(x, None, None)
-        x = _functional.plain(x)
+        x = plain(x)
         x = x.to(_functional.output_dtype(x))
         if run := self.glu_interleave_size:
             if x.shape[-1] % (2 * run):

@@ -7,13 +7,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from narrowcast.torch import _functional
 from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import HOST
 from narrowcast.torch._layer_host import own, refuse_second_derivative
 from narrowcast.torch.module._parallel import Membership
 from narrowcast.torch.ops._builtin import Affine, group_or_world
 from narrowcast.torch.ops.op import OperationContext
+from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.collectives import Group
 
 
@@ -61,7 +61,7 @@ class _Collective(Affine):
                 f"{type(self).__name__} splits the first axis over {size} ranks, which an input of "
                 f"shape {tuple(x.shape)} does not allow"
             )
-        return _collective(_functional.plain(x), kinds, name, size)  # type: ignore[no-any-return]
+        return _collective(plain(x), kinds, name, size)  # type: ignore[no-any-return]
 
     def _backward(self, ctx: OperationContext, g: Tensor, *more: Tensor) -> Sequence[Any]:
         return (exchange(self._KINDS[1], g, group_of(self._membership)),)

@@ -10,6 +10,7 @@ from narrowcast.torch import _functional
 from narrowcast.torch.attention._qk_norm import l2_normalize
 from narrowcast.torch.module._norm import NormModule
 from narrowcast.torch.ops._builtin import Builtin
+from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.numerics.norms import Norm
 
 
@@ -63,4 +64,4 @@ class L2Normalization(Builtin):
 
     def _forward(self, x: Tensor, *extras: Any) -> Tensor:
         _functional.check_input(x, None, None)
-        return l2_normalize(_functional.plain(x), self.eps)
+        return l2_normalize(plain(x), self.eps)

@@ -19,6 +19,7 @@ from narrowcast.torch.module.base import Leaf
 from narrowcast.torch.ops._builtin import Affine, Builtin, autocasts, group_or_world
 from narrowcast.torch.ops._collectives import exchange, group_of
 from narrowcast.torch.ops.op import FusedOperation, FusibleOperation, OperationContext
+from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.checks import check_choice, check_defaults, check_size
 from narrowcast_core.layers.parallel import COLUMN, ROW
 
@@ -32,7 +33,7 @@ def differs(x: Tensor, weight: Tensor) -> bool:
 
 
 def like(x: Tensor, weight: Tensor) -> Tensor:
-    return _functional.plain(x).to(weight.dtype) if differs(x, weight) else x
+    return plain(x).to(weight.dtype) if differs(x, weight) else x
 
 
 class BasicLinear(Builtin, module.Linear):  # type: ignore[misc]
@@ -126,7 +127,7 @@ class Bias(Affine, Marked, Leaf):
                 f"Bias needs floats whose last axis is {self.local_size}; "
                 f"got a {x.dtype} tensor of shape {tuple(x.shape)}"
             )
-        return _functional.plain(x) + self._vector().to(x.dtype)
+        return plain(x) + self._vector().to(x.dtype)
 
     def _backward(self, ctx: OperationContext, g: Tensor, *more: Tensor) -> Sequence[Any]:
         db = HOST.column_sums(as_rows(g), dtype_name(self.bias.dtype))

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from narrowcast.torch import _context, _functional
 from narrowcast.torch._autocast import active_key
-from narrowcast.torch._functional import plain
 from narrowcast.torch._host import device_capabilities
 from narrowcast.torch._layer_host import refuse_second_derivative
 from narrowcast.torch.ops._builtin import Affine, Builtin
 from narrowcast.torch.ops.op import OperationContext
-from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
+from narrowcast.torch.tensor._tensor import QuantizedTensor, plain, quantize
 from narrowcast_core.checks import check_flag
 from narrowcast_core.layout import Layout
 

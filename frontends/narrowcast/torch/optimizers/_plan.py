@@ -26,7 +26,7 @@ from narrowcast.torch.optimizers._state import (
     read,
     refuse_capture,
 )
-from narrowcast.torch.tensor._storage import as_bytes
+from narrowcast.torch.tensor._storage import as_integers
 from narrowcast.torch.tensor._tensor import QuantizedTensor, local
 from narrowcast_backends import dispatch
 from narrowcast_backends.runtime import Executable
@@ -262,7 +262,7 @@ class Plan:
         for entry, stored in zip(entries, _sharded.encode(pairs), strict=True):
             for old, new in zip(entry.param._arrays(), stored, strict=True):  # type: ignore[attr-defined]
                 if old is not None and old.numel():
-                    old, new = as_bytes(old), as_bytes(new)
+                    old, new = as_integers(old), as_integers(new)
                     skip = Settings(*entry.settings).skip if self._guarded else None
                     old.copy_(new if skip is None else torch.where(skip != 0, old, new))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from narrowcast.torch._host import HOST
 from narrowcast.torch.optimizers._state import is_plain
+from narrowcast.torch.tensor._tensor import local
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.ops.rescale import Rescale
 
@@ -29,8 +30,8 @@ class MultiTensorApply:
     def __call__(
         self, op: Callable[..., Any], noop_flag_buffer: Tensor, tensor_lists: _Lists, *args: Any
     ) -> Any:
-        local = [[getattr(x, "_local_tensor", x) for x in tensors] for tensors in tensor_lists]
-        return op(self.chunk_size, noop_flag_buffer, local, *args)
+        parts = [list(map(local, tensors)) for tensors in tensor_lists]
+        return op(self.chunk_size, noop_flag_buffer, parts, *args)
 
 
 multi_tensor_applier = MultiTensorApply(65536)

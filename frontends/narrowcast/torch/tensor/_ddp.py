@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from narrowcast.torch._agreement import exchange
 from narrowcast.torch._callers import running
-from narrowcast.torch.tensor._storage import Storage, as_bytes
+from narrowcast.torch.tensor._storage import Storage, as_integers
 
 ZERO = "torch.distributed.optim.zero_redundancy_optimizer"
 
@@ -34,7 +34,7 @@ def receive(weight: Storage, group: dist.ProcessGroup, sender: int) -> None:
         )
     for array in weight._arrays():
         if array is not None and array.numel():
-            dist.broadcast(as_bytes(array), group=group, group_src=sender)
+            dist.broadcast(as_integers(array), group=group, group_src=sender)
     if dtype := notes[sender][1]:
         if initial is not None and group.rank() == sender:
             values = initial.to(weight.device)
@@ -51,7 +51,7 @@ def broadcast(weight: Storage, *how: Any) -> Any:
     """`c10d.broadcast_`, among ranks that all hold the weight as codes."""
     for array in weight._arrays():
         if array is not None:
-            _, work = torch.ops.c10d.broadcast_.default([as_bytes(array)], *how)
+            _, work = torch.ops.c10d.broadcast_.default([as_integers(array)], *how)
             dist.Work.unbox(work).wait()
     weight._forget_initial()
     return [weight], work

@@ -54,7 +54,7 @@ def _is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
     return 0 in shape or all(size == 1 or stride == dense for size, stride, dense in axes)
 
 
-def as_bytes(array: Tensor) -> Tensor:
+def as_integers(array: Tensor) -> Tensor:
     """FP8 has few kernels, and `Module.to` leaves the dtype of integers alone."""
     return array.view(torch.uint8) if array.element_size() == 1 else array.view(torch.int32)
 
@@ -198,7 +198,7 @@ class Storage(Tensor):
     def _map(self, move: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None) -> Self:
         """`move` sees each array as integers."""
         _gathered.supply(self._arrays(), product=False)
-        arrays = (x if x is None else move(as_bytes(x)).view(x.dtype) for x in self._arrays())
+        arrays = (x if x is None else move(as_integers(x)).view(x.dtype) for x in self._arrays())
         return self._with(tuple(arrays), dtype)
 
     def _alias(self) -> Self:

@@ -265,6 +265,11 @@ class QuantizedTensor(Storage):
 KINDS.append((lambda cast: True, QuantizedTensor))
 
 
+def plain(x: Tensor) -> Tensor:
+    """A quantized tensor's values, or any other tensor itself."""
+    return x.dequantize() if isinstance(x, QuantizedTensor) else x
+
+
 def local(x: Tensor) -> Tensor:
     """This rank's part of a DTensor, or any other tensor itself."""
     return getattr(x, "_local_tensor", x)
