@@ -1,4 +1,4 @@
-"""What a split layer checks before its first collective, and the collectives around its norms."""
+"""What a split layer checks before its first collective."""
 
 import weakref
 from collections.abc import MutableMapping
@@ -10,10 +10,7 @@ from torch import Tensor
 from narrowcast.torch import _context
 from narrowcast.torch._agreement import agree
 from narrowcast.torch._collectives import process_group
-from narrowcast.torch._host import HOST
-from narrowcast.torch._layer_host import own, refuse_second_derivative
 from narrowcast_core.agreement import describe
-from narrowcast_core.collectives import Group
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.fused import W2, W
 from narrowcast_core.layers.parallel import ROW, Split
@@ -78,46 +75,3 @@ def check_call(
     if len(seen) >= _REMEMBERED:
         seen.clear()
     seen.add(configuration)
-
-
-def set_tensor_model_parallel_attributes(
-    tensor: Tensor, is_parallel: bool, dim: int, stride: int
-) -> None:
-    """Marks a parameter as Megatron-style trainers expect."""
-    marks = {"tensor_model_parallel": is_parallel, "partition_dim": dim, "partition_stride": stride}
-    vars(tensor).update(marks)
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group, wire = group, HOST.collectives
-        return own(wire.wait(wire.all_gather(x, group)))
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
-        refuse_second_derivative()
-        return HOST.collectives.wait(HOST.collectives.reduce_scatter(g, ctx.group)), None
-
-
-class _Replicated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
-        return HOST.collectives.wait(HOST.collectives.all_reduce(g, ctx.group)), None
-
-
-@torch.compiler.allow_in_graph
-def gather(x: Tensor, name: str, size: int) -> Tensor:
-    """Along the first axis. The ranks' gradients are summed."""
-    return _Gather.apply(x, Group(name, int(size)))  # type: ignore[no-any-return, no-untyped-call]
-
-
-@torch.compiler.allow_in_graph
-def replicated(x: Tensor, name: str, size: int) -> Tensor:
-    """A parameter that each rank applies to other features. The ranks' gradients are summed."""
-    return _Replicated.apply(x, Group(name, int(size)))  # type: ignore[no-any-return, no-untyped-call]

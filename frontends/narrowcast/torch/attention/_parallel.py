@@ -14,7 +14,6 @@ from narrowcast.torch.module._parallel import Marked, Member, Membership
 from narrowcast.torch.module.base import Leaf
 from narrowcast_core.attention.call import alibi_slopes
 from narrowcast_core.checks import check_choice
-from narrowcast_core.collectives import Group
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -38,7 +37,7 @@ class Parallel(Member, Marked, Leaf):
 
     @property
     def cp_group(self) -> Any:
-        groups = [process_group(Group(m.name, m.size)) for m in self._cp_members if m is not None]
+        groups = [process_group(m.group) for m in self._cp_members if m is not None]
         if not groups or len(groups) < len(self._cp_members):
             return None
         return groups if len(groups) > 1 else groups[0]

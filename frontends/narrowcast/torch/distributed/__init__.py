@@ -2,7 +2,6 @@
 
 from narrowcast.torch._random import CudaRNGStatesTracker
 from narrowcast.torch._recompute import checkpoint
-from narrowcast.torch._splitting import set_tensor_model_parallel_attributes
 from narrowcast.torch.distributed._fsdp import enable_quantized_all_gather
 from narrowcast.torch.distributed._tensor_parallel import (
     allreduce,
@@ -12,6 +11,7 @@ from narrowcast.torch.distributed._tensor_parallel import (
     reduce_scatter_along_first_dim,
     sum_sequence_parallel_grads,
 )
+from narrowcast.torch.module._parallel import set_tensor_model_parallel_attributes
 
 __all__ = [
     "CudaRNGStatesTracker",

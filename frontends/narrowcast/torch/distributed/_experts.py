@@ -142,7 +142,7 @@ class ExpertShare(GroupedMLP):
                 "this MoE was saved by another rank, or with an ep_group that is not here; "
                 "build a new one, and load the state dict"
             )
-        return Group(member.name, member.size)
+        return member.group
 
     def _weight_stream(self, name: str, device: torch.device) -> AbstractContextManager[Any]:
         return _seeds.seeded(device, _seeds.draw(device, None, self._others[0]))

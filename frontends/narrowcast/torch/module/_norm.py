@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from narrowcast.torch import _functional, _splitting
+from narrowcast.torch import _functional
+from narrowcast.torch._exchanges import REPLICATE, exchange
 from narrowcast.torch._host import resolve_device
 from narrowcast.torch.module._arguments import resolve_dtype
 from narrowcast.torch.module._parallel import Marked, Membership
@@ -76,8 +77,8 @@ class NormModule(Marked, Leaf):
                 f"got {tuple(inp.shape)}"
             )
         if (ranks := self._across) is not None:
-            gain = _splitting.replicated(gain, ranks.name, ranks.size)
-            shift = None if shift is None else _splitting.replicated(shift, ranks.name, ranks.size)
+            gain = exchange(gain, REPLICATE, *ranks.group)
+            shift = None if shift is None else exchange(shift, REPLICATE, *ranks.group)
         if axes == 1:
             norm = _functional.Norm(self._KIND, gain, shift, self.eps, self.zero_centered_gamma)
             return _functional.normalize(x, norm)

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from narrowcast.torch import _functional, _splitting
+from narrowcast.torch import _functional
+from narrowcast.torch._exchanges import GATHER, exchange
 from narrowcast.torch.module.base import TransformerEngineBaseModule
 from narrowcast_core.checks import check_choice
 from narrowcast_core.numerics.norms import Norm
@@ -41,4 +42,4 @@ class Normed(TransformerEngineBaseModule):
         split = self._split() if self.return_layernorm_output_gathered else None
         if normed is None or split is None or not split.sequence:
             return normed
-        return _splitting.gather(normed, *split.group)  # type: ignore[no-any-return]
+        return exchange(normed, GATHER, *split.group)  # type: ignore[no-any-return]

@@ -12,7 +12,6 @@ from torch import Tensor
 from narrowcast.torch import _overlap, _seeds
 from narrowcast.torch._collectives import as_group, process_group
 from narrowcast.torch._host import default_device
-from narrowcast.torch._splitting import set_tensor_model_parallel_attributes
 from narrowcast.torch.module._initializer import TrackerGetter
 from narrowcast_core.checks import check_size
 from narrowcast_core.collectives import Group
@@ -27,6 +26,10 @@ class Membership:
         self.name, self.size = as_group(group)
         self.rank, self._ranks = group.rank(), dist.get_process_group_ranks(group)
 
+    @property
+    def group(self) -> Group:
+        return Group(self.name, self.size)
+
     def __deepcopy__(self, memo: Any) -> Self:
         return self
 
@@ -40,6 +43,14 @@ def _rejoin(name: str, ranks: list[int]) -> Membership | None:
     except (RuntimeError, ValueError):
         return None
     return found if found._ranks == ranks else None
+
+
+def set_tensor_model_parallel_attributes(
+    tensor: Tensor, is_parallel: bool, dim: int, stride: int
+) -> None:
+    """Marks a parameter as Megatron-style trainers expect."""
+    marks = {"tensor_model_parallel": is_parallel, "partition_dim": dim, "partition_stride": stride}
+    vars(tensor).update(marks)
 
 
 class Marked(torch.nn.Module):
@@ -107,7 +118,7 @@ class Member(torch.nn.Module):
     @property
     def tp_group(self) -> dist.ProcessGroup | None:
         member = self._membership
-        return None if member is None else process_group(Group(member.name, member.size))
+        return None if member is None else process_group(member.group)
 
     def set_tensor_parallel_group(self, tp_group: dist.ProcessGroup | None) -> None:
         """For a layer that was built with `tp_size` alone, and for the layers inside it."""
@@ -159,7 +170,7 @@ class SplitLayer(Member, Marked):
         if self._mode is None or (member := self._member()) is None:
             return None
         chunks = _overlap.chunks_of(self)
-        return Split(Group(member.name, member.size), self._mode, self.sequence_parallel, chunks)
+        return Split(member.group, self._mode, self.sequence_parallel, chunks)
 
     def _weight_stream(self, name: str, device: torch.device) -> AbstractContextManager[Any]:
         """Where a weight's initial values are drawn from. Those of shards must differ."""

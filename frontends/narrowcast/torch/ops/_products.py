@@ -10,14 +10,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from narrowcast.torch import _functional, _splitting, module
+from narrowcast.torch import _functional, module
+from narrowcast.torch._exchanges import REPLICATE, collective, exchange
 from narrowcast.torch._host import HOST, dtype_name, resolve_device
 from narrowcast.torch._layer_host import as_rows
 from narrowcast.torch.module._arguments import resolve_dtype
 from narrowcast.torch.module._parallel import Marked, Membership
 from narrowcast.torch.module.base import Leaf
 from narrowcast.torch.ops._builtin import Affine, Builtin, autocasts, group_or_world
-from narrowcast.torch.ops._collectives import exchange, group_of
 from narrowcast.torch.ops.op import FusedOperation, FusibleOperation, OperationContext
 from narrowcast.torch.tensor._tensor import plain
 from narrowcast_core.checks import check_choice, check_defaults, check_size
@@ -118,7 +118,7 @@ class Bias(Affine, Marked, Leaf):
     def _vector(self) -> Tensor:
         if (ranks := self._across) is None:
             return self.bias
-        return _splitting.replicated(self.bias, ranks.name, ranks.size)  # type: ignore[no-any-return]
+        return exchange(self.bias, REPLICATE, *ranks.group)  # type: ignore[no-any-return]
 
     def _forward(self, x: Tensor, *extras: Any) -> Tensor:
         _functional.check_input(x, None, self.bias)
@@ -131,7 +131,7 @@ class Bias(Affine, Marked, Leaf):
 
     def _backward(self, ctx: OperationContext, g: Tensor, *more: Tensor) -> Sequence[Any]:
         db = HOST.column_sums(as_rows(g), dtype_name(self.bias.dtype))
-        return g, db if self._across is None else exchange("all_reduce", db, group_of(self._across))
+        return g, db if self._across is None else collective("all_reduce", db, self._across.group)
 
 
 class Linear(FusedOperation):
