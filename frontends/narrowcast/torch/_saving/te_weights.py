@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import dtype_name
+from narrowcast.torch._saving.foreign import adopted
 from narrowcast.torch._saving.inert import Object
 from narrowcast.torch._saving.weights import describe
 from narrowcast.torch.tensor._tensor import QuantizedTensor
-from narrowcast_core.cast import Cast, block_grid, cdiv
+from narrowcast_core.cast import Cast, block_grid
 from narrowcast_core.host import check_float
-from narrowcast_core.layout import Layout
 from narrowcast_core.numerics.scales import NVFP4_MAX
 from narrowcast_core.quantized import as_matrix
 
@@ -33,27 +33,24 @@ def _fp8(kind: Any, fnuz: bool) -> str:
     return "e4m3fnuz" if fnuz else "e4m3"
 
 
-def _built(cast: Cast, codes: Any, scales: Any, dtype: torch.dtype) -> QuantizedTensor:
+def _built(
+    cast: Cast, codes: Any, scales: Any, dtype: torch.dtype, tensor_scale: Any = None
+) -> QuantizedTensor:
     if not isinstance(codes, Tensor) or codes.dtype is not torch.uint8 or not codes.dim():
         raise ValueError(f"a quantized tensor's rowwise data is {describe(codes)}")
     check_float("a quantized tensor", dtype_name(dtype))
     shape = (*codes.shape[:-1], codes.shape[-1] * (2 if cast.packed else 1))
-    made = QuantizedTensor._blank(Layout(cast), shape, dtype, codes.device)
-    own_codes, own_scales = made._arrays()[:2]
-    rows, cols = as_matrix(shape)
-    high, wide = block_grid(cast.block, rows, cols)[:: -1 if cast.scales_transposed else 1]
+    high, wide = block_grid(cast.block, *as_matrix(shape))[:: -1 if cast.scales_transposed else 1]
     scales = scales.reshape(1, 1) if cast.block == (0, 0) else scales[:high, :wide]
-    if scales.shape != (high, wide) or scales.dtype is not own_scales.dtype:
+    due = torch.uint8 if cast.byte_scales else torch.float32
+    if scales.shape != (high, wide) or scales.dtype is not due:
         raise ValueError(f"a quantized tensor of shape {shape} has scales {describe(scales)}")
-    own_scales[:high, :wide] = scales
-    width = cdiv(cols * cast.element.bits, 8)
-    own_codes.view(torch.uint8)[:, :width] = codes.reshape(rows, width)
     if not cast.packed and not cast.byte_scales and _has_nan(codes, cast):
         raise ValueError(
             f"a weight has codes that are NaN in {cast.format}. Transformer Engine does not record "
             "the vendor: pass fnuz=True if, and only if, it ran on an MI300 (gfx942)"
         )
-    return made
+    return QuantizedTensor._wrap(adopted(cast, dtype_name(dtype), codes, scales, tensor_scale))
 
 
 def _has_nan(codes: Tensor, cast: Cast) -> bool:
@@ -75,9 +72,8 @@ def _tensor(path: str, args: tuple[Any, ...], fnuz: bool) -> QuantizedTensor:
             cast = Cast(_fp8(kind, fnuz), (128 if square else 1, 128))
             return _built(cast, codes, scales, dtype)
         case "nvfp4", (_, codes, scales, _, _, amax, _, _, dtype, _, *rest) if _plain(rest):
-            made = _built(Cast("e2m1", (1, 16), "nvfp4"), codes, scales, dtype)
-            made._arrays()[2].copy_(amax.reshape(1) / NVFP4_MAX)
-            return made
+            tensor_scale = (amax.reshape(1) / NVFP4_MAX).float()
+            return _built(Cast("e2m1", (1, 16), "nvfp4"), codes, scales, dtype, tensor_scale)
     raise ValueError(f"this form of {path} is not known; save it dequantized")
 
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from narrowcast.torch._host import HOST, dtype_name
+from narrowcast.torch._saving.foreign import adopted
 from narrowcast.torch.export._formats import BLOCK, COMPRESSED, MODELOPT
 from narrowcast.torch.export._source import Source
 from narrowcast_core import recipes
 from narrowcast_core.cast import Cast, block_grid
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.formats import FLOAT_MAX
-from narrowcast_core.host import Spec
-from narrowcast_core.layout import ABSENT, Layout
+from narrowcast_core.layout import Layout
 from narrowcast_core.numerics import scales
 from narrowcast_core.plan import Recipe
 from narrowcast_core.quantized import Quantized
@@ -142,14 +142,7 @@ class Reader:
 def _stored(
     name: str, codes: Tensor, cast: Cast, scale: Tensor, tensor_scale: Tensor | None
 ) -> Quantized:
-    shape = codes.shape[0], codes.shape[1] * 8 // cast.element.bits
-    scale = scale.T if cast.scales_transposed else scale
-    arrays = [
-        HOST.pad(array, *spec.shape).clone(memory_format=torch.contiguous_format)
-        for array, spec in zip((codes, scale), cast.stored(*shape), strict=False)
-        if spec
-    ]
-    q = Quantized(Layout(cast), Spec(shape, "float32"), HOST, (*arrays, tensor_scale, *ABSENT))
+    q = adopted(cast, "float32", codes, scale.T if cast.scales_transposed else scale, tensor_scale)
     for values in q.scales(), tensor_scale:
         if values is not None and not (values.isfinite() & (values >= 0)).all():
             raise ValueError(f"{name!r} holds a scale that is negative or not finite")
