@@ -13,6 +13,7 @@ from narrowcast.torch.tensor._tensor import local
 from narrowcast_core.host import Arrays
 from narrowcast_core.layout import ABSENT
 from narrowcast_core.numerics import narrow, standing
+from narrowcast_core.sharing import is_apart
 
 
 def is_sharded(x: Tensor) -> bool:
@@ -73,7 +74,7 @@ def is_entangled(weight: Tensor) -> bool:
     """Whether it is a quantized shard whose codes depend on other ranks' values."""
     if not isinstance(weight, QuantizedTensor) or weight._place is None:
         return False
-    return not _sharing.is_apart(weight._layout, weight._place)
+    return not is_apart(weight._layout, weight._place)
 
 
 def encode(pairs: Sequence[tuple[Any, Any]]) -> Iterator[Arrays]:

@@ -5,10 +5,9 @@ A maximum that spans an axis goes to the quantizer as its first stage's result. 
 that is cut stands in a row that pads the shard to its cover, so any kernel finds it there.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -21,8 +20,9 @@ from narrowcast_core.host import Arrays, Spec
 from narrowcast_core.layout import ABSENT, Layout
 from narrowcast_core.numerics import blocks
 from narrowcast_core.ops.amax import Amax
-from narrowcast_core.place import Axis, Place, copies, multiples, stored_axes
+from narrowcast_core.place import Axis, Place, copies, stored_axes
 from narrowcast_core.quantized import as_matrix, store
+from narrowcast_core.sharing import block_of, cut_blocks, fitted, grain_of, overlaps, spans_shards
 
 
 class Part(NamedTuple):
@@ -39,7 +39,7 @@ class Notes:
     layout: Layout
     place: Place
     rows: dict[int, Tensor] = field(default_factory=dict)
-    """Under the key 0, the values of each `_grain` of rows that is cut."""
+    """Under the key 0, the values of each grain of rows that is cut."""
     spanning: dict[int, Tensor] = field(default_factory=dict)
     """By copy: the whole matrix's `Amax`. For a delayed cast, that of its finite values."""
     cut: dict[int, Tensor] = field(default_factory=dict)
@@ -48,59 +48,15 @@ class Notes:
     """Under the key 0, the largest of the delayed multipliers that the ranks gave."""
 
 
-def _block(cast: Cast, turned: bool) -> tuple[int, int]:
-    """In the matrix's axes."""
-    return (cast.transposed() if turned else cast).block
-
-
-def _grain(layout: Layout) -> int:
-    """Rows that a maximum cannot stand for: they share a byte, or a Hadamard transform."""
-    grains = [1]
-    for cast, turned in copies(layout):
-        if cast.hadamard:
-            grains.append(math.lcm(_block(cast, turned)[0] or 1, 16 if turned else 1))
-        elif cast.packed and turned:
-            grains.append(2)
-    return math.lcm(*grains)
-
-
-def _spans(cast: Cast, turned: bool, place: Place) -> bool:
-    """Whether a maximum of the amax stage lies on several shards."""
-    if cast.delayed or cast.amax_block == (0, 0):
-        return any(place.cuts)
-    if cast.amax_block is None:
-        return False
-    high = _block(cast, turned)[0]
-    return bool((place.cut(high) or place.cuts[1]) if high else place.cuts[0])
-
-
-def _cut(cast: Cast, turned: bool, place: Place) -> tuple[int, ...]:
-    high, wide = _block(cast, turned)
-    return place.cut(high) if high and wide and not cast.hadamard else ()
-
-
-def is_apart(layout: Layout, place: Place) -> bool:
-    """Whether every shard can be quantized as a matrix of its own."""
-    shared = any(_spans(cast, turned, place) for cast, turned in copies(layout))
-    return not shared and not place.cut(multiples(layout)[0])
-
-
-def _overlaps(place: Place, runs: Sequence[int], unit: int) -> list[tuple[int, int, int]]:
-    """For those of `runs` that the shard's ends lie in: the position, and the rows in common."""
-    top, bottom = place.spans[0]
-    ends = {top // unit, (bottom - 1) // unit}.intersection(runs) if all(place.size) else ()
-    return [(runs.index(i), max(top, i * unit), min(bottom, (i + 1) * unit)) for i in ends]
-
-
 def _covered(part: Part, notes: Notes) -> tuple[Tensor, Place, Place]:
     """The cover's values, with zeros for those that are not known; its place; and theirs."""
-    (x, place), grain = part, _grain(notes.layout)
+    (x, place), grain = part, grain_of(notes.layout)
     cover, known = place.cover(notes.layout), place.widened(grain)
     if cover == place:
         return x, place, place
     (top, bottom), first = place.spans[0], cover.spans[0][0]
     padded = x.new_zeros(cover.size)
-    for i, start, stop in _overlaps(known, place.cut(grain), grain):
+    for i, start, stop in overlaps(known, place.cut(grain), grain):
         rows = notes.rows[0][i, : stop - start, slice(*place.spans[1])]
         padded[start - first : stop - first] = rows.view(torch.float32)
     padded[top - first : bottom - first] = x
@@ -124,12 +80,12 @@ def _within(table: Tensor, cast: Cast, turned: bool, cover: Place) -> Tensor:
 
 
 def _note_rows(notes: Notes, parts: Sequence[Part]) -> None:
-    grain = _grain(notes.layout)
+    grain = grain_of(notes.layout)
     if runs := notes.place.cut(grain):
         shape = len(runs), grain, notes.place.shape[1]
         table = notes.rows[0] = parts[0].values.new_zeros(shape, dtype=torch.int32)
         for x, place in parts:
-            for i, start, stop in _overlaps(place, runs, grain):
+            for i, start, stop in overlaps(place, runs, grain):
                 rows = x[start - place.spans[0][0] : stop - place.spans[0][0]].float()
                 there = table[i, start % grain :][: stop - start, slice(*place.spans[1])]
                 there.copy_(rows.contiguous().view(torch.int32))
@@ -138,8 +94,8 @@ def _note_rows(notes: Notes, parts: Sequence[Part]) -> None:
 def _note_maxima(notes: Notes, parts: Sequence[Part]) -> None:
     whole = notes.place
     for k, (cast, turned) in enumerate(copies(notes.layout)):
-        (high, wide), op = _block(cast, turned), _amax_op(cast.standalone(), turned)
-        if _spans(cast, turned, whole):
+        (high, wide), op = block_of(cast, turned), _amax_op(cast.standalone(), turned)
+        if spans_shards(cast, turned, whole):
             spec = op.infer((Spec(whole.shape, "float32"),))[turned]
             assert spec
             table = notes.spanning[k] = parts[0].values.new_zeros(spec.shape, dtype=torch.float32)
@@ -147,12 +103,12 @@ def _note_maxima(notes: Notes, parts: Sequence[Part]) -> None:
                 x, cover, _ = _covered(part, notes)
                 amax = HOST.run(op, x.nan_to_num(0.0, 0.0, 0.0) if cast.delayed else x)[turned]
                 _within(table, cast, turned, cover).clamp_(min=amax)
-        if runs := _cut(cast, turned, whole):
+        if runs := cut_blocks(cast, turned, whole):
             shape = len(runs), cdiv(whole.shape[1], wide)
             table = notes.cut[k] = parts[0].values.new_zeros(shape, dtype=torch.float32)
             for x, place in parts:
                 (top, _), (left, _) = place.spans
-                for i, start, stop in _overlaps(place, runs, high):
+                for i, start, stop in overlaps(place, runs, high):
                     size = x[start - top : stop - top].abs().float()
                     amax = blocks.amax(HOST, size, (0, wide), keep_nan=cast.packed)[0]
                     table[i, left // wide :][: len(amax)].clamp_(min=amax)
@@ -208,8 +164,8 @@ def encode(
         cover = known = cover._replace(spans=spans)
         x = x.new_zeros(cover.size)
     elif k in notes.cut:
-        (high, wide), (left, right) = _block(cast, turned), cover.spans[1]
-        for i, start, stop in _overlaps(known, _cut(cast, turned, known), high):
+        (high, wide), (left, right) = block_of(cast, turned), cover.spans[1]
+        for i, start, stop in overlaps(known, cut_blocks(cast, turned, known), high):
             foreign = start - 1 if start % high else stop if stop % high else None
             if foreign is not None and foreign < cover.spans[0][1]:
                 maxima = notes.cut[k][i].repeat_interleave(wide)
@@ -226,12 +182,6 @@ def encode(
         spec and (x if x.shape == spec.shape else x.new_empty(spec.shape))
         for x, spec in zip(stored, specs, strict=False)
     )
-
-
-def fitted(layout: Layout) -> Layout:
-    """With each delayed scale taken from the values themselves."""
-    first, second = (cast and cast.standalone(key=True) for cast in (layout.first, layout.second))
-    return replace(layout, first=first or layout.first, second=second)
 
 
 def quantize_shard(
