@@ -1,7 +1,7 @@
-"""Which of a model's weights inference engines take quantized, and what they would misread."""
+"""Which of a model's weights inference engines take quantized."""
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from narrowcast.torch._convert.selection import is_pretrained, is_router
 from narrowcast.torch._wrappers import own_name
 from narrowcast.torch.export._architecture import Renamer, natural
 from narrowcast.torch.export._experts import Unstacking
-from narrowcast.torch.export._formats import BLOCK, MODELOPT, TRANSFORMERS, VLLM, Format
+from narrowcast.torch.export._formats import Format
 
 _FUSED = (
     ("q_proj", "k_proj", "v_proj"),
@@ -32,7 +32,7 @@ _PROJECTION = re.compile(
     r"(^|\.)((q|k|v|o|qkv|gate|up|down|gate_up|q_a|q_b|kv_b)_proj|kv_a_proj_with_mqa|w[123qkv])$"
 )
 _OTHER_MODALITY = re.compile(r"vision|visual|audio|image|projector")
-_EXPERT = re.compile(r"\.experts\.\d+\.")
+EXPERT = re.compile(r"\.experts\.\d+\.")
 _STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(?!\d)")
 _EMBEDDING = re.compile(r"(^|\.)(embed_tokens|embed_positions|\w*embeddings?|wte|wpe)$")
 _LIKE_EMBEDDING = re.compile(r"emb|(^|\.)shared$")
@@ -41,10 +41,6 @@ UNKNOWN = "not known to be a linear layer"
 STACKED = "its experts are stacked in one tensor, and have no known names one by one"
 MISSING = "the checkpoint has no weight of this name"
 CONV1D = "it is a Conv1D, which the FP8 readers do not replace"
-
-
-class ExportWarning(UserWarning):
-    """The result follows its format, but is not all that was meant, or not for every reader."""
 
 
 def stacked_experts(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, str]:
@@ -171,7 +167,7 @@ def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Ch
             continue
         name, target = key.removesuffix(".weight"), rename(key)
         own = target.name.removesuffix(".weight")
-        if target.converter is not None and not _EXPERT.search(name):
+        if target.converter is not None and not EXPERT.search(name):
             reason: str | None = "transformers rearranges it on loading"
         elif own in linear:
             reason = linear[own]
@@ -180,7 +176,7 @@ def _classify(shapes: Mapping[str, tuple[int, ...]], model: Module | None) -> Ch
             continue
         else:
             reason = _by_name(name)
-            if _EXPERT.search(name) and target.converter is not None:
+            if EXPERT.search(name) and target.converter is not None:
                 choice.renamed[name.rsplit(".", 2)[0]] = target.name.rpartition(".")[0]
             elif own in modules:
                 choice.renamed[name] = own
@@ -222,9 +218,9 @@ def choose(
         for name in [name for name, reason in choice.left.items() if reason == UNKNOWN]:
             del choice.left[name]
             choice.quantized[name] = shapes[f"{name}.weight"]
-    stacked = not any(map(_EXPERT.search, held))
+    stacked = not any(map(EXPERT.search, held))
     for name in list(choice.quantized) if held else ():
-        if f"{name}.weight" not in held and not (stacked and _EXPERT.search(name)):
+        if f"{name}.weight" not in held and not (stacked and EXPERT.search(name)):
             choice.leave(name, "training kept it in high precision")
     names = [*choice.left, *choice.quantized]
     for pattern in skip if names else ():
@@ -257,7 +253,7 @@ def _settled(choice: Choice, form: Format) -> Choice:
     spoiled = _with_experts_left(choice)
     stored = {name: reason for name, reason in choice.left.items() if reason != MISSING}
     for name in list(choice.quantized):
-        if _EXPERT.search(name) and _EXPERT.split(name)[0] in spoiled:
+        if EXPERT.search(name) and EXPERT.split(name)[0] in spoiled:
             choice.leave(name, "another of its layer's experts is left")
         elif others := fused_with(name, stored):
             choice.leave(
@@ -267,7 +263,7 @@ def _settled(choice: Choice, form: Format) -> Choice:
 
 
 def _with_experts_left(choice: Choice) -> set[str]:
-    return {_EXPERT.split(name)[0] for name in choice.left if _EXPERT.search(name)}
+    return {EXPERT.split(name)[0] for name in choice.left if EXPERT.search(name)}
 
 
 def listing_experts(choice: Choice) -> Choice:
@@ -275,56 +271,3 @@ def listing_experts(choice: Choice) -> Choice:
     for parent in sorted(_with_experts_left(choice)):
         choice.leave(f"{parent}.experts", "its experts are left")
     return choice
-
-
-def some(names: Sequence[str]) -> str:
-    return repr(names[0]) + f" and {len(names) - 1} more" * (len(names) > 1)
-
-
-def unshared(groups: Iterable[Collection[str]], form: Format) -> Iterator[str]:
-    """Of layers that vLLM fuses, though they were quantized in different `groups`."""
-    together = {name: set(group) for group in groups for name in group}
-    apart = [name for name in together if {*fused_with(name, together)} - together[name]]
-    if apart and (form.scheme == "nvfp4" or form == ("tensor", VLLM)):
-        outcome = "misreads them" if form.scheme == "nvfp4" else "rounds them again"
-        yield (
-            f"vLLM runs {some(apart)} fused, under the largest of their tensor scales, and so "
-            f"{outcome}; block scaling, row scaling and MXFP8 have no such scale"
-        )
-
-
-def cautions(choice: Choice, form: Format) -> Iterator[str]:
-    """What a reader will refuse or get wrong, though the checkpoint follows its format."""
-    shapes = choice.quantized
-    if stacked := [name for name, reason in choice.left.items() if reason == STACKED]:
-        yield f"stacked experts are not quantized, and stay as they were: {some(stacked)}"
-    if choice.absent:
-        yield f"the model's config calls for weights that are missing: {some(choice.absent)}"
-    if form.scheme == "block":
-        if ragged := [
-            name for name in shapes if any(n > BLOCK and n % BLOCK for n in shapes[name])
-        ]:
-            yield (
-                f"transformers misreads or refuses sides that are not multiples of {BLOCK} when it "
-                f"dequantizes, as it does without an FP8 GPU: {some(ragged)}. "
-                "narrowcast.torch.export.from_pretrained reads them"
-            )
-        inner = (name for name in shapes if fused_with(name, shapes)[-1] != name)
-        if seams := [name for name in inner if shapes[name][0] % BLOCK]:
-            yield (
-                f"vLLM refuses to fuse layers whose outputs are not multiples of {BLOCK}: "
-                f"{some(seams)}. It takes any width with one scale a tensor"
-            )
-    elif form.layout == TRANSFORMERS:
-        yield f"vLLM names per-tensor scales differently; for it, pass layout={VLLM!r}"
-        if any(map(_EXPERT.search, shapes)):
-            yield "transformers takes experts with one scale a tensor only when it dequantizes"
-    elif form.layout in (VLLM, MODELOPT):
-        yield "this layout is for vLLM: transformers would load its codes without their scales"
-    if form.layout in (TRANSFORMERS, VLLM):
-        endings = tuple(choice.left)
-        if caught := [name for name in shapes if name.endswith(endings)]:
-            yield (
-                "on a GPU, transformers would take these for unquantized, since their names end "
-                f"like a layer that is left: {some(caught)}. Skip them"
-            )

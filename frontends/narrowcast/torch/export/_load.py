@@ -20,7 +20,7 @@ from narrowcast.torch._convert.binding import binding_of
 from narrowcast.torch._host import device_capabilities, dtype_name, resolve_device
 from narrowcast.torch._wrappers import own_name
 from narrowcast.torch.export import _architecture, _reading
-from narrowcast.torch.export._choice import ExportWarning, some
+from narrowcast.torch.export._cautions import ExportWarning, some
 from narrowcast.torch.export._formats import named_recipe
 from narrowcast.torch.export._reading import Reader
 from narrowcast.torch.export._source import Location, Source, first_line, read_json

@@ -15,7 +15,8 @@ from tqdm import tqdm
 
 from narrowcast.torch._host import HOST, default_device, dtype_name
 from narrowcast.torch.export import _architecture, _choice
-from narrowcast.torch.export._choice import Choice, ExportWarning
+from narrowcast.torch.export._cautions import ExportWarning, cautions, unshared
+from narrowcast.torch.export._choice import Choice
 from narrowcast.torch.export._experts import Unstacked
 from narrowcast.torch.export._formats import BLOCK, Format, weight_cast
 from narrowcast.torch.export._output import ShardWriter, check_destination, copy_companion, staged
@@ -161,8 +162,8 @@ def _choose(source: Source, form: Format, skip: list[str]) -> tuple[Unstacked, C
             "; ".join([f"{where} has no layer that engines take quantized", *notes])
         )
     held = ([name] for name in choice.quantized if f"{name}.weight" in tensors.held)
-    notes += _choice.unshared(held, form)
-    return tensors, choice, [*notes, *_choice.cautions(choice, form)]
+    notes += unshared(held, form)
+    return tensors, choice, [*notes, *cautions(choice, form)]
 
 
 def _shards(source: Unstacked) -> Iterator[list[str]]:
