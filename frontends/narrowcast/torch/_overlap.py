@@ -21,6 +21,8 @@ _MOST = 2**31 - 1
 
 
 class UserBufferQuantizationMode(enum.Enum):
+    """What `initialize_ub` takes as `quantization_modes`, which are a hint."""
+
     NONE = "none"
     FP8 = "fp8"
 

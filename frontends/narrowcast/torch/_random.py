@@ -49,6 +49,7 @@ class CudaRNGStatesTracker:
         return dict(self.states_)
 
     def set_states(self, states: Mapping[str, Tensor]) -> None:
+        """Replaces the streams by those that `get_states` gave."""
         if not isinstance(states, Mapping) or not all(map(torch.is_tensor, states.values())):
             raise TypeError(f"states must be what get_states() returns; got {states!r}")
         self.states_ = {name: state.cpu() for name, state in states.items()}

@@ -223,6 +223,7 @@ class _Controller:
         self._offloader = offloader
 
     def start_offload_layer(self, layer_id: int) -> None:
+        """Starts to copy what that layer saved to the host."""
         if self._offloader:
             self._offloader._layer(layer_id).offload()
 
@@ -234,6 +235,7 @@ class _Controller:
             layer.release()
 
     def start_reload_layer(self, layer_id: int) -> None:
+        """Starts to copy it back, ahead of its backward pass."""
         if self._offloader:
             self._offloader._layer(layer_id).reload()
 

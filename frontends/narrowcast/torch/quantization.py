@@ -1,6 +1,5 @@
 """The contexts and capability queries, under Transformer Engine's names."""
 
-import functools
 from typing import Any
 
 from narrowcast._capabilities import compute_capability, query
@@ -37,10 +36,25 @@ is_fp8_block_scaling_available = query(capabilities, "block")
 is_mxfp8_available = query(capabilities, "mxfp8")
 is_nvfp4_available = query(capabilities, "nvfp4")
 
-check_fp8_support = functools.partial(is_fp8_available, True)
-check_fp8_block_scaling_support = functools.partial(is_fp8_block_scaling_available, True)
-check_mxfp8_support = functools.partial(is_mxfp8_available, True)
-check_nvfp4_support = functools.partial(is_nvfp4_available, True)
+
+def check_fp8_support() -> tuple[bool, str]:
+    """Whether FP8 is native here, and why not."""
+    return is_fp8_available(True)
+
+
+def check_fp8_block_scaling_support() -> tuple[bool, str]:
+    """Whether 128-block FP8 is native here, and why not."""
+    return is_fp8_block_scaling_available(True)
+
+
+def check_mxfp8_support() -> tuple[bool, str]:
+    """Whether MXFP8 is native here, and why not."""
+    return is_mxfp8_available(True)
+
+
+def check_nvfp4_support() -> tuple[bool, str]:
+    """Whether NVFP4 is native here, and why not."""
+    return is_nvfp4_available(True)
 
 
 def get_device_compute_capability() -> tuple[int, int]:
@@ -58,10 +72,12 @@ class FP8GlobalStateManager:
 
     @staticmethod
     def is_fp8_enabled() -> bool:
+        """Whether a layer that ran now would be under a recipe."""
         return active_key() is not None
 
     @staticmethod
     def get_fp8_recipe() -> Recipe:
+        """The recipe in force, or else the default one."""
         return _context.current().recipe or get_default_recipe()
 
     @staticmethod

@@ -9,7 +9,8 @@ from narrowcast_core.plan import Recipe
 
 @dataclass(frozen=True)
 class Report:
-    """
+    """What `convert` changed, and what it left.
+
     Attributes:
         recipe: the recipe that was bound.
         converted: the linear layers that it quantizes. A stack of experts counts as one.

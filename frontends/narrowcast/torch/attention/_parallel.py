@@ -37,6 +37,7 @@ class Parallel(Member, Marked, Leaf):
 
     @property
     def cp_group(self) -> Any:
+        """What `set_context_parallel_group` was given; None if the layer takes whole sequences."""
         groups = [process_group(m.group) for m in self._cp_members if m is not None]
         if not groups or len(groups) < len(self._cp_members):
             return None

@@ -15,19 +15,19 @@ from narrowcast.torch.tensor._tensor import local, plain
 
 
 def get_distributed_world_size(group: dist.ProcessGroup | None = None) -> int:
-    """1 if `torch.distributed` has not been initialised."""
+    """The number of ranks in `group`; 1 if `torch.distributed` has not been initialised."""
     return dist.get_world_size(group) if dist.is_initialized() else 1
 
 
 def get_distributed_rank(group: dist.ProcessGroup | None = None) -> int:
-    """0 if `torch.distributed` has not been initialised."""
+    """This rank in `group`; 0 if `torch.distributed` has not been initialised."""
     return dist.get_rank(group) if dist.is_initialized() else 0
 
 
 def allreduce(
     inp: Tensor, tp_group: dist.ProcessGroup | None = None, async_op: bool = False
 ) -> tuple[Tensor, Any]:
-    """Sums `inp` in place. Like the next two it has no gradient, and returns any handle too."""
+    """Sums `inp` in place, with no gradient. Returns it, and the handle of an `async_op`."""
     if get_distributed_world_size(tp_group) == 1:
         return inp, None
     return inp, dist.all_reduce(inp, group=tp_group, async_op=async_op)
@@ -39,7 +39,10 @@ def gather_along_first_dim(
     async_op: bool = False,
     quantizer: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Any]:
-    """In high precision. With a `quantizer`, it then waits and quantizes the whole."""
+    """The ranks' inputs, joined in high precision with no gradient; and any handle.
+
+    With a `quantizer`, it waits and then quantizes the whole.
+    """
     whole, handle, size = inp, None, get_distributed_world_size(process_group)
     if size > 1:
         part = plain(inp).detach().contiguous()
@@ -52,6 +55,7 @@ def gather_along_first_dim(
 def reduce_scatter_along_first_dim(
     inp: Tensor, tp_group: dist.ProcessGroup | None, async_op: bool = False
 ) -> tuple[Tensor, Any]:
+    """This rank's rows of the sum of the ranks' inputs, with no gradient; and any handle."""
     if (size := get_distributed_world_size(tp_group)) == 1:
         return inp, None
     if len(inp) % size:

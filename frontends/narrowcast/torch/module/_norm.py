@@ -70,6 +70,7 @@ class NormModule(Marked, Leaf):
         return f"{self.normalized_shape}, eps={self.eps}{centered}"
 
     def forward(self, inp: Tensor) -> Tensor:
+        """`inp`, normed over its last axes, which must be `normalized_shape`."""
         x, gain, shift, axes = inp, self.weight, self.bias, len(self.normalized_shape)
         if isinstance(inp, Tensor) and inp.shape[-axes:] != gain.shape:
             raise ValueError(

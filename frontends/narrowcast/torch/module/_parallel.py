@@ -117,6 +117,7 @@ class Member(torch.nn.Module):
 
     @property
     def tp_group(self) -> dist.ProcessGroup | None:
+        """The tensor-parallel process group, if the layer has one."""
         member = self._membership
         return None if member is None else process_group(member.group)
 

@@ -91,9 +91,11 @@ class Scaled(torch.nn.Module):
         return self
 
     def get_extra_state(self) -> Tensor:
+        """The delayed-scaling state itself, not a copy."""
         return self._scaling
 
     def set_extra_state(self, state: Any) -> None:
+        """Loads a delayed-scaling state, ours or Transformer Engine's."""
         own = self._scaling
         state = scales.read(scales.KEY, state, len(own), self._is_grouped)
         if state is None:

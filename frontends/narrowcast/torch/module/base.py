@@ -98,6 +98,7 @@ class TransformerEngineBaseModule(SplitLayer, Microbatched, QuantizedWeights, Le
 
     @property
     def delay_wgrad_compute(self) -> bool:
+        """Whether backward leaves the weights' gradients for `backward_dw`."""
         return self._postponed is not None
 
     def _delay_wgrad(self, delay: bool) -> None:

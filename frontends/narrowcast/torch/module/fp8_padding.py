@@ -18,6 +18,7 @@ class Fp8Padding(Padding):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> tuple[Tensor, list[int]]:
+        """The padded rows and sizes. `m_splits` has each group's count of rows."""
         check_tensors(inp=inp)
         x = as_rows(plain(inp))
         sizes, padded = self._sizes(m_splits, len(x), spare=False)

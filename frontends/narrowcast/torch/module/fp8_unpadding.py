@@ -17,6 +17,7 @@ class Fp8Unpadding(Padding):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, inp: Tensor, m_splits: Sequence[int] | Tensor) -> Tensor:
+        """The rows without their padding. `m_splits` has each group's count of those."""
         check_tensors(inp=inp)
         x = as_rows(inp)
         sizes, padded = self._sizes(m_splits, len(x), spare=True)

@@ -174,10 +174,12 @@ class Linear(FusedOperation):
 
     @property
     def weight(self) -> Tensor:
+        """That of its `BasicLinear`."""
         return self.basic_ops[0].weight  # type: ignore[no-any-return]
 
     @property
     def bias(self) -> Tensor | None:
+        """That of its `Bias`, or None."""
         return self.basic_ops[1].bias if len(self.basic_ops) > 1 else None
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -28,6 +28,7 @@ class OperationContext:
     """The arguments of any `torch.autocast` around that pass."""
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keeps them as `saved_tensors`, in place of any that were saved before."""
         self.to_save = tensors
 
     def __getattr__(self, name: str) -> Any:
@@ -116,6 +117,7 @@ class BasicOperation(FusibleOperation):
         basic_op_kwargs: list[dict[str, Any]],
         **quantizers: None,
     ) -> tuple[Tensor, Sequence[Iterable[Tensor]]]:
+        """Calls `op_forward`."""
         self._refuse_extras("fuser_forward")
         return self.op_forward(basic_op_ctxs[0], input_, **quantizers, **basic_op_kwargs[0]), [()]
 
@@ -126,6 +128,7 @@ class BasicOperation(FusibleOperation):
         *,
         basic_op_grad_extra_outputs: list[tuple[Tensor, ...]],
     ) -> tuple[Tensor | None, Sequence[Gradients], Sequence[Gradients]]:
+        """Calls `op_backward`."""
         self._refuse_extras("fuser_backward")
         results = self.op_backward(basic_op_ctxs[0], grad_output)
         if not isinstance(results, tuple | list) or len(results) != 2:
@@ -136,6 +139,7 @@ class BasicOperation(FusibleOperation):
         return results[0], [results[1]], [()]
 
     def forward(self, input: Tensor, *extra_inputs: Tensor, **kwargs: Any) -> Any:
+        """Runs it alone. Returns the output or, with extra outputs, a tuple."""
         from narrowcast.torch.ops import _fuser
 
         return _fuser.run_alone(self, input, extra_inputs, kwargs)
@@ -167,6 +171,7 @@ class FusedOperation(FusibleOperation):
         self.num_extra_outputs = sum(op.num_extra_outputs for op in ops)
 
     def forward(self, input: Tensor, *extra_inputs: Tensor) -> Any:
+        """Runs its `basic_ops`, as a `Sequential` of them would."""
         from narrowcast.torch.ops import _fuser
 
         return _fuser.run(self, input, extra_inputs)

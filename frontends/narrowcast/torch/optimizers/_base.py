@@ -74,6 +74,7 @@ class FusedOptimizer(torch.optim.Optimizer, abc.ABC):
         self._check_group(group)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """As PyTorch's, once the group's options have been checked."""
         if isinstance(param_group, dict):
             self._admit(self.defaults | param_group)
         super().add_param_group(param_group)

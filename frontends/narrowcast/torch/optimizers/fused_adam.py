@@ -76,10 +76,25 @@ class FusedAdam(FusedOptimizer):
         )
         self._warn_of_lost_steps()
 
-    master_weight_dtype = property(lambda self: self._precision.master_dtype)
-    exp_avg_dtype = property(lambda self: self._precision.moments["exp_avg"])
-    exp_avg_sq_dtype = property(lambda self: self._precision.moments["exp_avg_sq"])
-    store_param_remainders = property(lambda self: self._precision.remainders)
+    @property
+    def master_weight_dtype(self) -> torch.dtype:
+        """How master weights are stored."""
+        return self._precision.master_dtype
+
+    @property
+    def exp_avg_dtype(self) -> torch.dtype:
+        """How the first moment is stored."""
+        return self._precision.moments["exp_avg"]
+
+    @property
+    def exp_avg_sq_dtype(self) -> torch.dtype:
+        """How the second moment is stored."""
+        return self._precision.moments["exp_avg_sq"]
+
+    @property
+    def store_param_remainders(self) -> bool:
+        """Whether a bfloat16 weight's master is only the bits that it lacks."""
+        return self._precision.remainders
 
     def _warn_of_lost_steps(self) -> None:
         for group in self.param_groups:

@@ -95,13 +95,14 @@ class Quantizer(CastPair):
         return f"{type(self).__name__}({self._casts[0]}, {usage})"
 
     def set_usage(self, rowwise: bool | None = None, columnwise: bool | None = None) -> None:
-        """None changes nothing."""
+        """Chooses which copies to make from now on. None changes nothing."""
         for name, value in ("rowwise", rowwise), ("columnwise", columnwise):
             if value is not None:
                 check_flag(name, value)
                 setattr(self, f"{name}_usage", value)
 
     def copy(self) -> Self:
+        """One whose usage can be set apart. It shares any `scale` and `amax`."""
         return copy.copy(self)
 
     def _reduce_over(self, wanted: bool, group: Any) -> None:
@@ -177,6 +178,7 @@ class Quantizer(CastPair):
         device: torch.device | str | int | None = None,
         requires_grad: bool = False,
     ) -> QuantizedTensor:
+        """A quantized tensor of zeros, for `update_quantized` to fill."""
         check_float("the quantized tensor", dtype_name(dtype))
         device = resolve_device(device)
         fnuz = device_capabilities(device)._fnuz

@@ -95,6 +95,7 @@ class QuantizedTensor(Storage):
 
     @property
     def cast(self) -> Cast:
+        """How its first copy was quantized."""
         return self._unwrap().cast
 
     def _first(self) -> Quantized:
@@ -103,13 +104,15 @@ class QuantizedTensor(Storage):
         return q
 
     def codes(self) -> Tensor:
-        """This and the next two are those of `narrowcast.Quantized`."""
+        """uint8 `[rows, cols]`, one code an element, as `narrowcast.Quantized` gives them."""
         return self._first().codes()  # type: ignore[no-any-return]
 
     def scales(self) -> Tensor:
+        """float32 `[block rows, block columns]`: what each block's values are multiplied by."""
         return self._first().scales()  # type: ignore[no-any-return]
 
     def tensor_scale(self) -> Tensor | None:
+        """float32 `[1]` for NVFP4, which is not folded into `scales`; None otherwise."""
         return self._first().tensor_scale()  # type: ignore[no-any-return]
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
@@ -226,6 +229,7 @@ class QuantizedTensor(Storage):
 
     @property
     def clear_high_precision_init_val(self) -> Callable[[], None]:
+        """Frees what `get_high_precision_init_val` gives."""
         initial = self._kept_initial()
         return lambda: setattr(initial, "values", None)
 

@@ -115,6 +115,7 @@ class DotProductAttention(Parallel, Unscaled):
                 self._mark_parameters()
 
     def reset_parameters(self) -> None:
+        """Zeros any `softmax_offset`. One that is still on "meta" gets the default device."""
         self._leave_meta()
         if self.softmax_offset is not None:
             torch.nn.init.zeros_(self.softmax_offset)
