@@ -251,6 +251,19 @@ def test_postponed_weight_gradients(kind, name, fused):
     assert_equal(*results)
 
 
+@pytest.mark.parametrize("kind", ["linear", "mlp", "grouped"])
+def test_a_computed_weight_gets_its_gradient_in_backward(kind):
+    results = []
+    for delay in False, True:
+        torch.manual_seed(0)
+        layer = LAYERS[kind](delay_wgrad_compute=delay)
+        name = {"linear": "weight", "mlp": "fc2_weight", "grouped": "weight1"}[kind]
+        torch.nn.utils.parametrizations.weight_norm(layer, name)
+        call = lambda f, x: f(x, [20, 12]) if kind == "grouped" else f(x)  # noqa: E731
+        results.append(in_flight(layer, "current", call, layer.backward_dw))
+    assert_equal(*results)
+
+
 def test_each_backward_dw_serves_the_oldest_backward_pass():
     layer, x = linear(32, 32, delay_wgrad_compute=True, bias=False), randn(8, 32)
     plain = linear(32, 32, bias=False)

@@ -71,7 +71,14 @@ class Queue:
             self._waiting.popleft()[1].run()
 
 
+def _computes_a_weight(layer: Any) -> bool:
+    """As under `weight_norm`. Backward frees the graph that its gradient has to go through."""
+    weights = [layer._parameters.get(name) for name in layer._product_names()]
+    return any(weight is None or not weight.is_leaf for weight in weights)
+
+
 def queue_of(layer: Any) -> Queue | None:
+    """Where this call is to leave its weights' gradients, if backward is not to compute them."""
     if (queue := layer._postponed) is None:
         return None
     training = torch.is_grad_enabled()
@@ -83,7 +90,7 @@ def queue_of(layer: Any) -> Queue | None:
             f"{'DDP' if ddp else 'FSDP'} reduces gradients during backward, and would miss those "
             "of delay_wgrad_compute=True; leave it False"
         )
-    return queue if training else None
+    return queue if training and not _computes_a_weight(layer) else None
 
 
 _queues: weakref.WeakSet[Queue] = weakref.WeakSet()
