@@ -251,3 +251,17 @@ def test_compile_with_cached_weights_fused_accumulation_and_torch_autocast(backe
         run(functools.partial(compiled, backend=backend)), run(lambda f: f), strict=True
     ):
         assert error(got, want.float()) < 1e-6
+
+
+def test_a_row_count_that_depends_on_data():
+    model, x = mlp(), randn(20, 32, grad=True)
+    chosen = torch.arange(20, device=DEVICE) % 3 > 0
+
+    def forward(x):
+        return model(x[chosen])
+
+    results = []
+    for run in forward, torch.compile(forward, fullgraph=True, backend="aot_eager"):
+        y = within("current", run)(x)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])])
+    assert_equal(*results)
