@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.interpreters import mlir
 
-from narrowcast.jax import _attention_kernels
+from narrowcast.jax._attention import kernels
 from narrowcast_backends import attention
 from narrowcast_backends.dispatch import Device
 
@@ -79,6 +79,6 @@ def install(patch):
         return attention._last.kernel
 
     patch(cudnn, "check_cudnn_version", lambda: 91000)
-    patch(_attention_kernels, "device_of", lambda *_: h100)
-    patch(_attention_kernels, "route", route)
+    patch(kernels, "device_of", lambda *_: h100)
+    patch(kernels, "route", route)
     patch(jax.lax, "platform_dependent", lambda x, cuda, default: stock(x, cpu=cuda, cuda=cuda))

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, PartitionSpec
 import jax_cudnn_model
 from attention_oracle import CASES, GROUPS, HEADS, Case, assert_matches, expected
 from jax_attention_support import function, run
-from narrowcast.jax import _attention_kernels
+from narrowcast.jax._attention import kernels
 from narrowcast.jax.attention import SequenceDescriptor, dot_product_attention, last_choice
 from narrowcast_backends import dispatch
 from narrowcast_core.attention import plain
@@ -110,7 +110,7 @@ def test_lowers_to_cudnn_on_an_h100(patch):
     from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
     patch(cudnn, "check_cudnn_version", lambda: 91000)
-    patch(_attention_kernels, "device_of", lambda *_: dispatch.Device("gpu", 0, "sm90"))
+    patch(kernels, "device_of", lambda *_: dispatch.Device("gpu", 0, "sm90"))
 
     def loss(q, k, lengths):
         given = SequenceDescriptor.from_seqlens(lengths)

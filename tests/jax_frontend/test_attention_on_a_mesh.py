@@ -14,7 +14,7 @@ import narrowcast.jax as te
 from attention_oracle import Case, assert_matches
 from jax_context_support import dealt, mesh_of, roles, run, sent
 from jax_support import assert_same_up_to_summation
-from narrowcast.jax import _attention_blocks
+from narrowcast.jax._attention import blocks
 from narrowcast.jax.attention import (
     CPStrategy,
     ReorderStrategy,
@@ -97,9 +97,9 @@ def test_causal_work(balanced, want, patch):
     def count(kernel, call, mask, x, rng):
         area = x.query.shape[1] * x.key.shape[1] / 4
         jax.debug.callback(lambda rank: work.update({int(rank): area}), jax.lax.axis_index("c"))
-        return _attention_blocks.Partial(x.query, x.query[..., 0]), None
+        return blocks.Partial(x.query, x.query[..., 0]), None
 
-    patch(_attention_blocks, "attend", count)
+    patch(blocks, "attend", count)
     x = normal(1, 16, 1, 2)
     with jax.set_mesh(mesh_of("auto", c=4)), roles("c"):
         dot_product_attention(x, x, x, context_parallel_causal_load_balanced=balanced)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
+from narrowcast.jax._mesh import Names
 from narrowcast_core.collectives import Group
 
 
@@ -15,12 +16,18 @@ def _as_bytes(x: Array, move: Callable[[Array], Array]) -> Array:
     return lax.bitcast_convert_type(move(lax.bitcast_convert_type(x, jnp.uint8)), x.dtype)
 
 
-def largest(x: Array, names: tuple[str, ...]) -> Array:
+def largest(x: Array, names: Names) -> Array:
     """Of fp32 magnitudes, over these mesh axes. As integers, a NaN is the largest."""
     if not names:
         return x
     bits = lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF  # A NaN may have its sign set.
     return lax.bitcast_convert_type(lax.pmax(bits, names), x.dtype)
+
+
+def own_part(x: Array, axis: int, names: str | Names) -> Array:
+    """This device's part of an axis, of which those along these mesh axes each hold the whole."""
+    size = x.shape[axis] // lax.axis_size(names)
+    return lax.dynamic_slice_in_dim(x, lax.axis_index(names) * size, size, axis)
 
 
 class JaxCollectives:

@@ -87,9 +87,7 @@ def _ragged(link: Link, x: Array, out: Array, *runs: Array) -> Array:
 def _move(link: Link, x: Array, sent: Runs, received: Runs) -> Array:
     """Of a matrix. Rows that nothing arrives in are zeros."""
     out = jnp.zeros((link.room, x.shape[1]), x.dtype)
-    operands = x, out, sent.here, sent.sizes, sent.there, received.sizes
-    varying = _partition.varying_axes(*operands)
-    x, out, *rest = (_partition.vary(each, varying) for each in operands)
+    x, out, *rest = _partition.alike((x, out, sent.here, sent.sizes, sent.there, received.sizes))
     if not x.size:
         return out
     padded, ragged = functools.partial(_padded, link), functools.partial(_ragged, link)

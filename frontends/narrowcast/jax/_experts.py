@@ -197,11 +197,7 @@ def run(
     """On Auto and manual mesh axes. `states` have been through `shared`."""
     kernels, states = tuple(map(_as_stack, kernels)), tuple(state or {} for state in states)
     seed = _seed(x, sizes, rng) if any(plan.stochastic for plan in site.plans) else None
-    # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
-    varying = _partition.varying_axes(x, sizes, kernels, states, seed, bias, probs)
-    x, bias, probs, *kernels = jax.tree.map(
-        lambda leaf: _partition.vary(leaf, varying), (x, bias, probs, *kernels)
-    )
+    x, bias, probs, *kernels = _partition.alike((x, bias, probs, *kernels), sizes, states, seed)
     held = [
         Held(w._layout.first, w._layout.second, w.shape[1]) if is_quantized(w) else None
         for w in kernels

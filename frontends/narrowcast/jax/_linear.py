@@ -162,9 +162,7 @@ _jitted = jax.jit(_layer, static_argnums=0)
 
 def run(site: Site, operands: Arrays, states: Any, seed: Array) -> Array:
     """Of operands in their `Placement`'s shapes. `states` have been through `shared`."""
-    # Under `shard_map`, marking an operand as varying is what sums its gradient over the devices.
-    varying = _partition.varying_axes(operands, seed)
-    operands = jax.tree.map(lambda leaf: _partition.vary(leaf, varying), operands)
+    operands = _partition.alike(operands, seed)
     held = tuple(_held(operands[i], features=int(i == X)) for i in HOLDABLE)
     return (_jitted if _manual.is_eager() else _layer)(
         site._replace(form=site.form._replace(input_major=True, held=held)),

@@ -11,8 +11,14 @@ from jax._src.interpreters.partial_eval import DynamicJaxprTracer
 
 from narrowcast.jax import _partition
 from narrowcast.jax._collectives import largest
-from narrowcast.jax._mesh import Entry, bound_size, global_mesh_resource
-from narrowcast.jax._split_op import Names
+from narrowcast.jax._mesh import (
+    Entry,
+    Names,
+    bound_size,
+    global_mesh_resource,
+    tensor_axes,
+    token_axes,
+)
 from narrowcast_core.collectives import Group
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.ops.quantize import Quantize
@@ -73,8 +79,7 @@ def spreads(
     if not names:
         return ()
     resource, checked = global_mesh_resource(), is_checked(names)
-    tokens = resource.dp_resource, resource.fsdp_resource, resource.cp_resource
-    tensor = resource.tp_resource, resource.tpsp_resource
+    tokens, tensor = token_axes(), tensor_axes()
     in_x, in_w = (_partition.varying_axes(v) if checked else set(names) for v in (x, weights))
     named = {n: role for role, side in (("k", summed), ("n", kept)) for e in side for n in e or ()}
 

@@ -9,7 +9,10 @@ from typing import Any, TypeAlias
 import jax
 from jax._src.mesh import thread_resources
 
-Entry: TypeAlias = tuple[str, ...] | None
+Names: TypeAlias = tuple[str, ...]
+"""Of mesh axes. Where they split one axis of an array, the outermost is first."""
+
+Entry: TypeAlias = Names | None
 """The mesh axes that split one axis of an array. None leaves that to the partitioner."""
 
 
@@ -73,7 +76,7 @@ def current_mesh() -> Any:
     return thread_resources.env.physical_mesh.abstract_mesh if mesh.empty else mesh
 
 
-def names_in(entry: Any) -> tuple[str, ...]:
+def names_in(entry: Any) -> Names:
     """The mesh axes in one entry of a PartitionSpec."""
     return tuple(entry) if isinstance(entry, tuple | list) else (entry,) * isinstance(entry, str)
 
@@ -95,12 +98,17 @@ def bound_size(name: str | None) -> int:
         return 0
 
 
-def data_axes() -> tuple[str, ...]:
+def data_axes() -> Names:
     resource = global_mesh_resource()
     return names_in(resource.dp_resource) + names_in(resource.fsdp_resource)
 
 
-def tensor_axes() -> tuple[str, ...]:
+def token_axes() -> Names:
+    """Those whose devices hold different tokens throughout a layer."""
+    return data_axes() + names_in(global_mesh_resource().cp_resource)
+
+
+def tensor_axes() -> Names:
     resource = global_mesh_resource()
     return names_in(resource.tpsp_resource) + names_in(resource.tp_resource)
 

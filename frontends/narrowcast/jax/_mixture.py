@@ -14,6 +14,7 @@ from narrowcast.jax import _experts, _manual, _partition, _routing, _state, _wat
 from narrowcast.jax._expert_exchange import Link, runs, send, send_back
 from narrowcast.jax._experts import Site
 from narrowcast.jax._mesh import (
+    Names,
     current_mesh,
     data_axes,
     global_mesh_resource,
@@ -21,7 +22,6 @@ from narrowcast.jax._mesh import (
     tensor_axes,
 )
 from narrowcast.jax._quantized import is_quantized
-from narrowcast.jax._split_op import Names
 from narrowcast.jax.quantize import QuantizerSet
 from narrowcast_core.cast import Cast
 from narrowcast_core.host import Array, Arrays

@@ -16,6 +16,12 @@ def mesh_of(arrays: Arrays) -> Any:
     return next((mesh for mesh in meshes if not mesh.empty), jax.sharding.get_abstract_mesh())
 
 
+def mesh_around(x: Array) -> Any:
+    """The abstract mesh that is in force, or else the one that `x` is on. It may be empty."""
+    mesh = current_mesh()
+    return mesh_of((x,)) if mesh.empty else mesh
+
+
 def varying_axes(*arrays: Array) -> frozenset[str]:
     """Under `shard_map`, the mesh axes along which any of these differs from device to device."""
     return frozenset().union(
@@ -26,6 +32,15 @@ def varying_axes(*arrays: Array) -> frozenset[str]:
 def vary(x: Array, axes: frozenset[str]) -> Array:
     missing = () if x is None else tuple(sorted(axes - varying_axes(x)))
     return jax.lax.pcast(x, missing, to="varying") if missing else x
+
+
+def alike(tree: Any, *others: Any) -> Any:
+    """Marks its arrays as varying wherever one of them, or of `others`, does.
+
+    Under `shard_map`, that is what sums an operand's gradient over the devices that share it.
+    """
+    axes = varying_axes(tree, *others)
+    return jax.tree.map(lambda x: vary(x, axes), tree)
 
 
 def explicit_spec(x: Array) -> tuple[Any, ...]:
@@ -56,6 +71,11 @@ def automatically(function: Callable[..., Any], arguments: Sequence[Any], out: A
         return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=out)(
             *arguments
         )
+
+
+def keeping_split(function: Callable[..., Array], x: Array, *rest: Any) -> Array:
+    """`automatically`, for a function whose result is split as its first argument is."""
+    return automatically(function, (x, *rest), PartitionSpec(*explicit_spec(x)))
 
 
 def hinted(x: Array, entries: Sequence[Entry]) -> Array:

@@ -187,7 +187,7 @@ class Quantized(quantized.Quantized):
         if mesh.explicit_axes:
             sharding = jax.NamedSharding(mesh, self._explicit_spec())
         zeros = jnp.zeros(self.shape, self.dtype, out_sharding=sharding)
-        return _partition.vary(zeros, _partition.varying_axes(*self._stored))
+        return _partition.alike(zeros, self._stored)
 
     def _sides(self) -> tuple[list[int], list[int]]:
         """The axes of the rows and of the columns, with those that can be sharded first."""

@@ -23,12 +23,6 @@ def room(rows: int) -> Array:
     return jnp.zeros(rows, jnp.uint8)
 
 
-def _alike(*arrays: Array) -> list[Array]:
-    """Under `shard_map`, a gradient must vary along the same axes as its operand."""
-    varying = _partition.varying_axes(*arrays)
-    return [_partition.vary(x, varying) for x in arrays]
-
-
 def _top_k_forward(router: Router, logits: Array, bias: Array) -> tuple[Arrays, Arrays]:
     results = HOST.run(TopK(router), logits, bias)
     return results, (logits, results[1])
@@ -81,7 +75,7 @@ def _differentiable(forward: Any, backward: Any) -> Any:
 
     def call(static: Any, *arrays: Array) -> Any:
         specs = tuple(None if x is None else _partition.explicit_spec(x) for x in arrays)
-        return function(specs, static, *_alike(*arrays))
+        return function(specs, static, *_partition.alike(arrays))
 
     return call
 
@@ -113,13 +107,3 @@ def collect(y: Array, slots: Array, weights: Array = None, values: Array = None)
     out, values = _collect(y.shape[0], y, values, weights, slots)
     by_token, by_width = _partition.explicit_spec(slots), _partition.explicit_spec(y)
     return _split(out, _partition.product_spec(by_token, [0], by_width, [1])), values
-
-
-def spread_raw(x: Array, slots: Array, rows: int) -> Array:
-    """`spread`, for a matrix of any dtype, with no gradient."""
-    return HOST.run(SPREAD, x, slots, room(rows), None, None, None)[0]
-
-
-def gather_raw(x: Array, index: Array) -> Array:
-    """`x[index]`, for any matrix and an int32 vector, with no gradient. -1 gives zeros."""
-    return HOST.run(COLLECT, x, index[:, None], None, None)[0]

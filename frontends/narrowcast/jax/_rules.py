@@ -13,8 +13,8 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from narrowcast import __version__
 from narrowcast.jax import _partition
-from narrowcast.jax._mesh import Entry
-from narrowcast.jax._split_op import Names, Place, SplitOp, Splitting
+from narrowcast.jax._mesh import Entry, Names
+from narrowcast.jax._split_op import Place, SplitOp, Splitting
 from narrowcast_core.host import Array, Arrays, Host
 
 Seen = Sequence[tuple[Place, Sequence[Names]]]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from narrowcast.jax._attention_kernels import ARITHMETIC
+from narrowcast.jax._attention.arithmetic import ARITHMETIC
 from narrowcast.jax._context_parallel import Context
 from narrowcast_core.attention.operands import PADDING, Tokens
 from narrowcast_core.attention.visibility import in_rows, in_spans

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +16,13 @@ from jax import lax
 
 from narrowcast.jax._collectives import largest
 from narrowcast.jax._folded import Fold, Folded, folded_shape
+from narrowcast.jax._mesh import Names
 from narrowcast_core.cast import round_up
 from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Axes, Op, Shard
 from narrowcast_core.ops.prologue import Activated, ActivationGradient
 from narrowcast_core.ops.transpose import Transpose
-
-Names: TypeAlias = tuple[str, ...]
-"""Of the mesh axes that split one axis, the outermost first."""
 
 _FP8_WIDTH = 16
 _ADDED = 6

@@ -8,26 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from narrowcast.jax import (
-    _attention_blocks,
-    _attention_fp8,
-    _attention_kernels,
-    _attention_mesh,
-    _attention_ring,
-    _context_parallel,
-    _partition,
-    _sequences,
-)
-from narrowcast.jax._attention_mesh import Split
-from narrowcast.jax._context_parallel import (
-    Context,
-    CPStrategy,
+from narrowcast.jax import _context_parallel, _partition, _sequences
+from narrowcast.jax._attention import blocks, cudnn, fp8, kernels, mesh, ring
+from narrowcast.jax._attention.mesh import Split
+from narrowcast.jax._context_parallel import Context, CPStrategy
+from narrowcast.jax._manual import own_key
+from narrowcast.jax._mesh import data_axes, tensor_axes
+from narrowcast.jax._reorder import (
     ReorderStrategy,
     inverse_reorder_causal_load_balancing,
     reorder_causal_load_balancing,
 )
-from narrowcast.jax._manual import own_key
-from narrowcast.jax._mesh import data_axes, tensor_axes
 from narrowcast.jax._sequences import SequenceDescriptor
 from narrowcast_backends.attention import last_choice
 from narrowcast_core.attention import call as checks
@@ -138,7 +129,7 @@ def dot_product_attention(
         x = x._replace(bias=_like_logits("bias", bias, logits))
         check_float("bias", x.bias.dtype.name)
     if attn_bias_type == "alibi":
-        x = x._replace(slopes=_attention_mesh.slopes(h))
+        x = x._replace(slopes=mesh.slopes(h))
     sequences, square = "whole", s == t
     if isinstance(given, SequenceDescriptor):
         if place and place.balanced:
@@ -174,13 +165,11 @@ def dot_product_attention(
         max_logit=bool(return_max_logit),
         empty=0 in (b, s, t),
     )
-    call = _attention_fp8.requested(call, q)
-    split = _attention_mesh.split_of(q, place)
+    call = fp8.requested(call, q)
+    split = mesh.split_of(q, place)
     # A block can be given any mask, and the sinks are merged in afterwards.
     asked = call._replace(masked=True, sinks=False, partial=True) if place else call
-    kernel, asked = _attention_kernels.choose(
-        asked, q, lambda: _cudnn_obstacle(call, x, place, split)
-    )
+    kernel, asked = kernels.choose(asked, q, lambda: _cudnn_obstacle(call, x, place, split))
     call = call._replace(fp8=asked.fp8, fp8_output=asked.fp8_output)
     mapped = split.sequence or (kernel == "cudnn" and split.manual and not split.unknown)
     rng = own_key(dropout_rng, q, data_axes() + tensor_axes()) if dropout else None
@@ -198,13 +187,15 @@ def dot_product_attention(
 
 
 def _cudnn_obstacle(call: Call, x: Operands, place: Context | None, split: Split) -> str:
-    mesh = _context_parallel.mesh_of(x.query)
+    around = _partition.mesh_around(x.query)
     # JAX's own rule fails in a partly manual shard_map, and on a bias under Explicit axes.
-    if split.unknown and (place or mesh.manual_axes or (call.bias_array and mesh.explicit_axes)):
+    if split.unknown and (
+        place or around.manual_axes or (call.bias_array and around.explicit_axes)
+    ):
         return f"here it needs a MeshResource that says what the mesh axes {split.unknown} split"
     if place:
-        return _attention_blocks.cudnn_obstacle(place, call, x)
-    return _attention_kernels.cudnn_obstacle(call, x)
+        return blocks.cudnn_obstacle(place, call, x)
+    return cudnn.obstacle(call, x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -213,12 +204,12 @@ def _attend(
 ) -> Any:
     def on_device(x: Operands, rng: Array) -> Any:
         if place:
-            return _attention_ring.run(kernel, call, place, x, rng)
+            return ring.run(kernel, call, place, x, rng)
         # cuDNN's call does not sum the gradient of an operand that several devices share.
-        x = _attention_mesh.alike(x) if kernel == "cudnn" or call.fp8 else x
+        x = _partition.alike(x) if kernel == "cudnn" or call.fp8 else x
         if call.fp8:
-            return _attention_fp8.attend(kernel, call, *x[:3]), None
-        return _attention_kernels.run(kernel, call, x, rng)
+            return fp8.attend(kernel, call, *x[:3]), None
+        return kernels.run(kernel, call, x, rng)
 
     def attend(x: Operands, given: SequenceDescriptor | None, offset: Array, rng: Array) -> Any:
         sizes = x.query.shape[1], x.key.shape[1]
@@ -234,7 +225,7 @@ def _attend(
             queries = queries._replace(position=queries.position + offset.reshape(-1, 1))
         if place or call.sequences != "whole":
             x = x._replace(queries=queries, keys=keys)
-        return _attention_mesh.per_device(split, on_device, x, rng) if split else on_device(x, rng)
+        return mesh.per_device(split, on_device, x, rng) if split else on_device(x, rng)
 
     spec = _partition.explicit_spec(arguments[0].query)
     out = PartitionSpec(*spec[:3], None), PartitionSpec(spec[2]) if call.max_logit else None

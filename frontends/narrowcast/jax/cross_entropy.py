@@ -11,7 +11,7 @@ from jax import lax
 
 from narrowcast.jax import _partition
 from narrowcast.jax._host import HOST, JaxHost, device_of
-from narrowcast.jax._mesh import global_mesh_resource
+from narrowcast.jax._mesh import token_axes
 from narrowcast_backends.dispatch import Device
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.host import Array, Arrays
@@ -34,9 +34,8 @@ def _host(x: Array) -> JaxHost:
 
     A kernel takes only equal shards, and its rule cannot tell apart axes that `shard_map` leaves.
     """
-    mesh, resource = _partition.mesh_of((x,)), global_mesh_resource()
+    mesh, tokens = _partition.mesh_of((x,)), token_axes()
     left = {name: n for name, n in mesh.shape.items() if n > 1 and name not in mesh.manual_axes}
-    tokens = resource.dp_resource, resource.fsdp_resource, resource.cp_resource
     uneven = any(x.shape[-1] % left.get(name, 1) for name in mesh.auto_axes if name not in tokens)
     return _PLAIN if uneven or (mesh.manual_axes and len(left) > 1) else HOST
 
@@ -109,6 +108,6 @@ def parallel_cross_entropy(
     if not traced and target.is_fully_addressable and device_of(target).kind == "cpu":
         check_targets(objective, np.asarray(target))
     first = None if axis_name is None else first_word(lax.axis_index(axis_name), x)
-    x = _partition.vary(x, _partition.varying_axes(first, target))
+    x = _partition.alike(x, first, target)
     loss = _loss(objective, axis_name, x, first, target)[0]
     return mean(HOST, objective, loss, target) if reduce_loss else loss

@@ -37,4 +37,4 @@ def layernorm(
         v, gain, shift = widen(HOST, operands)
         return jnp.astype(norm.value(v, norm.statistics(HOST, v), gain, shift), x.dtype)
 
-    return _partition.automatically(compute, (x, gamma, beta), jax.P(*_partition.explicit_spec(x)))
+    return _partition.keeping_split(compute, x, gamma, beta)

@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _partition
 from narrowcast.jax._host import HOST, device_of
@@ -44,5 +43,4 @@ def apply_rotary_pos_emb(
         tables = Positions(tensor_format, *given).tables(HOST, t, freqs)
         return Rope(bool(interleaved)).reference(HOST, (t, *tables))[0]
 
-    out = PartitionSpec(*_partition.explicit_spec(t))
-    return _partition.automatically(rotate, (t, freqs, *given), out)
+    return _partition.keeping_split(rotate, t, freqs, *given)

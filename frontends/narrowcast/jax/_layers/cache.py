@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
-from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _partition
 from narrowcast.jax.attention import SequenceDescriptor
@@ -17,9 +16,7 @@ def _write(held: Array, at: Array, new: Array) -> Array:
     def write(held: Array, at: Array, new: Array) -> Array:
         return held.at[:, at].set(new.astype(held.dtype), mode="drop", unique_indices=True)
 
-    held = jnp.asarray(held)
-    out = PartitionSpec(*_partition.explicit_spec(held))
-    return _partition.automatically(write, (held, at, new), out)
+    return _partition.keeping_split(write, jnp.asarray(held), at, new)
 
 
 def _lengths(x: Any) -> Array:

@@ -46,4 +46,4 @@ def dropout(
         return (x.astype(jnp.float32) * factor).astype(x.dtype)
 
     # On Explicit axes, each device would draw the whole mask.
-    return _partition.automatically(drop, (x, key), jax.P(*_partition.explicit_spec(x)))
+    return _partition.keeping_split(drop, x, key)

@@ -11,6 +11,7 @@ from flax.linen.linear import default_embed_init
 from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _partition, _sequences
+from narrowcast.jax._collectives import own_part
 from narrowcast.jax._context_parallel import Context
 from narrowcast.jax._layers import shards
 from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts
@@ -131,7 +132,7 @@ class RelativePositionBiases(Layer):
         """
         table = self._input(self._bind(self._parts())["rel_embedding"])
         if len(table) == self.num_attention_heads and (group := shards.tensor_group(self._sharded)):
-            table = shards.own(table, 0, group)
+            table = own_part(table, 0, group.name)
         count = self.num_buckets // 2 if bidirectional else self.num_buckets
         if self.max_distance <= count // 2:
             raise ValueError(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from narrowcast.jax import _partition
+from narrowcast.jax._collectives import own_part
 from narrowcast.jax._layers.base import Parameter
 from narrowcast.jax._mesh import bound_size, global_mesh_resource, tensor_axes
 from narrowcast_core.collectives import Group
@@ -52,12 +53,6 @@ def share(what: str, size: int, group: Group | None) -> int:
     return size // count(group)
 
 
-def own(x: Array, axis: int, group: Group) -> Array:
-    """This device's part of `x`."""
-    size = x.shape[axis] // group.size
-    return lax.dynamic_slice_in_dim(x, lax.axis_index(group.name) * size, size, axis)
-
-
 def of_heads(heads: Heads, sharded: bool = True) -> Heads:
     group = tensor_group(sharded)
     queries = share("num_attention_heads", heads.queries, group)
@@ -67,7 +62,7 @@ def of_heads(heads: Heads, sharded: bool = True) -> Heads:
 def own_heads(x: Any, heads: int) -> Any:
     """Of a mask or a bias, `[..., heads, queries, keys]`, if it has all the model's heads."""
     whole = getattr(x, "ndim", 0) >= 3 and x.shape[-3] == heads
-    return own(x, x.ndim - 3, group) if whole and (group := tensor_group()) else x
+    return own_part(x, x.ndim - 3, group.name) if whole and (group := tensor_group()) else x
 
 
 def cut(whole: Parameter, axis: int, group: Group | None) -> Parameter:
@@ -78,7 +73,7 @@ def cut(whole: Parameter, axis: int, group: Group | None) -> Parameter:
     shape[axis] = share(f"axis {axis} of a parameter of shape {whole.shape}", shape[axis], group)
 
     def initialize(key: Array, _: tuple[int, ...], dtype: Any) -> Array:
-        return own(whole.initializer(key, whole.shape, dtype), axis, group)
+        return own_part(whole.initializer(key, whole.shape, dtype), axis, group.name)
 
     advice = (
         f"inside shard_map each device takes its shard of {whole.shape}, so in_specs must split "

@@ -13,12 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from narrowcast.jax import _attention_blocks, _attention_kernels, _partition
-from narrowcast.jax._attention_kernels import ARITHMETIC, Result
-from narrowcast.jax._attention_mesh import alike
+from narrowcast.jax import _partition
+from narrowcast.jax._attention import blocks, kernels
+from narrowcast.jax._attention.arithmetic import ARITHMETIC, Result
+from narrowcast.jax._attention.schedule import Blocks, schedule
+from narrowcast.jax._collectives import own_part
 from narrowcast.jax._context_parallel import Context
-from narrowcast_core.attention import blocks, context
-from narrowcast_core.attention.blocks import Partial
+from narrowcast_core.attention import context
+from narrowcast_core.attention.blocks import Partial, merge, sink_gradients, with_sinks
 from narrowcast_core.attention.call import Call
 from narrowcast_core.attention.operands import Operands
 from narrowcast_core.attention.visibility import located
@@ -74,7 +76,7 @@ class _Ring:
     def _fold(self, f: Callable[..., Any], state: Any, x: Operands, rng: Array, step: int) -> Any:
         """Passes `state` through `f` for each block of one visit that has something to see."""
 
-        def over(state: Any, each: _attention_blocks.Blocks) -> Any:
+        def over(state: Any, each: Blocks) -> Any:
             count, order = len(each.rows), jnp.arange(len(each.rows))
             if each.live is not None:
                 count, order = each.live.sum(), jnp.argsort(~each.live)
@@ -90,14 +92,13 @@ class _Ring:
 
             return lax.fori_loop(0, count, body, state)
 
-        schedule = _attention_blocks.schedule(self.kernel, self.place, self.call, x, step)
-        return functools.reduce(over, schedule, state)
+        return functools.reduce(over, schedule(self.kernel, self.place, self.call, x, step), state)
 
     def forward(self, x: Operands, rng: Array) -> tuple[Result, Any]:
         def include(state: Any, block: tuple[Any, ...], row: Array, column: Array) -> Any:
-            (merged, largest), (new, top) = state, _attention_blocks.attend(*block)
+            (merged, largest), (new, top) = state, blocks.attend(*block)
             before = Partial(*(_part(row, new.lse.shape[1])(a, 1) for a in merged))
-            after = zip(merged, blocks.merge(ARITHMETIC, before, new), strict=True)
+            after = zip(merged, merge(ARITHMETIC, before, new), strict=True)
             merged = Partial(*(lax.dynamic_update_slice_in_dim(a, b, row, 1) for a, b in after))
             return merged, None if largest is None else jnp.maximum(largest, top)
 
@@ -107,7 +108,7 @@ class _Ring:
         for step, visit in enumerate(self._visits(x)):
             merged, largest = self._fold(include, (merged, largest), visit, rng, step)
         if x.sinks is not None:
-            merged = blocks.with_sinks(ARITHMETIC, merged, x.sinks[None, None])
+            merged = with_sinks(ARITHMETIC, merged, x.sinks[None, None])
         out = merged.out.astype(x.query.dtype)
         return (out, largest), (x, rng, merged._replace(out=out))
 
@@ -120,7 +121,7 @@ class _Ring:
         def include(first: Array, state: Any, block: Any, row: Array, column: Array) -> Any:
             part = _part(row, block[3].query.shape[1])
             given = jax.tree.map(lambda a: part(a, 1), (merged, grad))
-            terms = _attention_blocks.gradients(*block, *given)
+            terms = blocks.gradients(*block, *given)
             starts = (0, row, 0, 0), *[(0, column, 0, 0)] * 2, (0, 0, row, first + column)
             return [
                 None if total is None else _added(total, term, *start)
@@ -137,7 +138,7 @@ class _Ring:
 
         d_sinks = None
         if x.sinks is not None:
-            d_sinks = blocks.sink_gradients(ARITHMETIC, merged, grad, x.sinks[None, None])
+            d_sinks = sink_gradients(ARITHMETIC, merged, grad, x.sinks[None, None])
         found = Operands(d_query, d_key, d_value, bias=d_bias, sinks=d_sinks)
         pairs = zip(found, x, strict=True)
         return Operands(*(None if d is None else d.astype(a.dtype) for d, a in pairs)), None
@@ -159,10 +160,10 @@ class _Ring:
 def run(kernel: str, call: Call, place: Context, x: Operands, rng: Array) -> Result:
     """`x.queries` and `x.keys` are those of all the devices."""
     if call.empty:
-        return _attention_kernels.run(kernel, call, Operands(x.query, x.key, x.value), rng)
-    queries, keys = (tokens.map(lambda a: place.own(a, 1)) for tokens in (x.queries, x.keys))
-    own = located(ARITHMETIC, call, x._replace(queries=queries, keys=keys))
-    x, rng = alike((own._replace(keys=x.keys), rng))
+        return kernels.run(kernel, call, Operands(x.query, x.key, x.value), rng)
+    part = functools.partial(own_part, axis=1, names=place.group.name)
+    own = located(ARITHMETIC, call, x._replace(queries=x.queries.map(part), keys=x.keys.map(part)))
+    x, rng = _partition.alike((own._replace(keys=x.keys), rng))
     ring = functools.partial(_Ring("chunked", call, place), rng=rng)
     if kernel == "cudnn":  # A traced function may yet be given arrays that live on the CPU.
         fused = functools.partial(_Ring(kernel, call, place), rng=None)

@@ -17,13 +17,13 @@ from jax._src.mesh import thread_resources
 from jax.sharding import PartitionSpec
 
 from narrowcast.jax import _mesh, _partition
-from narrowcast.jax._context_parallel import Context, mesh_of
-from narrowcast.jax._mesh import bound_size, data_axes, tensor_axes
+from narrowcast.jax._collectives import own_part
+from narrowcast.jax._context_parallel import Context
+from narrowcast.jax._mesh import Names, bound_size, data_axes, tensor_axes
 from narrowcast_core.attention.call import alibi_slopes
 from narrowcast_core.attention.operands import Operands
 from narrowcast_core.host import Array
 
-Names = tuple[str, ...]
 _CONSTANT = "queries", "keys", "hidden", "slopes"
 """The operands that have no gradient."""
 
@@ -40,7 +40,7 @@ class Split(NamedTuple):
 
 
 def split_of(query: Array, context: Context | None) -> Split:
-    mesh, typed = mesh_of(query), _partition.explicit_spec(query)
+    mesh, typed = _partition.mesh_around(query), _partition.explicit_spec(query)
     resource = _mesh.global_mesh_resource()
     free = [name for name in mesh.axis_names if not bound_size(name)]
     sequence = (context.group.name,) if context and not context.local else ()
@@ -67,29 +67,18 @@ def slopes(heads: int) -> Array:
     names = tuple(name for name in dict.fromkeys(tensor_axes()) if bound_size(name))
     every = alibi_slopes(np.arange(heads * math.prod(map(bound_size, names))))
     every = jnp.array(every, jnp.float32).reshape(1, -1, 1, 1)
-    return _own_heads(every, names, 1) if names else every
-
-
-def _own_heads(x: Array, names: Names, axis: int) -> Array:
-    count = x.shape[axis] // lax.axis_size(names)
-    return lax.dynamic_slice_in_dim(x, lax.axis_index(names) * count, count, axis)
-
-
-def alike(tree: Any) -> Any:
-    """Marks every array as varying wherever one does, so that their gradients are summed."""
-    names = _partition.varying_axes(*jax.tree.leaves(tree))
-    return jax.tree.map(lambda x: _partition.vary(x, names), tree)
+    return own_part(every, 1, names) if names else every
 
 
 def per_device(split: Split, attend: Callable[..., Any], x: Operands, rng: Array) -> Any:
     """`attend(x, rng)` on each device's part. The Tokens and a mask's keys stay whole rows."""
     batch, heads, sequence = (names or None for names in (split.batch, split.heads, split.sequence))
-    mesh, groups = mesh_of(x.query), x.key.shape[2]
+    mesh, groups = _partition.mesh_around(x.query), x.key.shape[2]
     repeats = math.lcm(groups, _mesh.devices_along(mesh, heads)) // groups
 
     def local(x: Operands, rng: Array) -> Any:
         if repeats > 1:  # Several devices read the same group.
-            key, value = (_own_heads(a.repeat(repeats, 2), split.heads, 2) for a in x[1:3])
+            key, value = (own_part(a.repeat(repeats, 2), 2, split.heads) for a in x[1:3])
             x = x._replace(key=key, value=value)
         for name in () if rng is None else split.batch + split.heads:
             rng = jax.random.fold_in(rng, lax.axis_index(name))

@@ -5,7 +5,7 @@ import functools
 import jax
 from jax import lax
 
-from narrowcast.jax import _attention_blocks, _attention_kernels
+from narrowcast.jax._attention import blocks, kernels
 from narrowcast.jax._autocast import active
 from narrowcast.jax._host import HOST, bench, device_of
 from narrowcast.jax._residuals import named
@@ -41,7 +41,7 @@ def _is_one_block(call: Call, x: Operands) -> bool:
     """Whether cuDNN's backward pass can be given our output and log-sum-exp."""
     even = x.query.shape[1] % 2 == x.key.shape[1] % 2 == 0
     plain = not call.banded or (call.causal and call.square)
-    return even and plain and _attention_blocks.has_backward()
+    return even and plain and blocks.has_backward()
 
 
 def _backward(kernel: str, call: Call, saved: Arrays, grad: Array) -> Arrays:
@@ -51,13 +51,13 @@ def _backward(kernel: str, call: Call, saved: Arrays, grad: Array) -> Arrays:
 
     def recomputed(kernel: str, x: Operands) -> Arrays:
         def output(*operands: Array) -> Array:
-            return _attention_kernels.run(kernel, call, Operands(*operands), None)[0]
+            return kernels.run(kernel, call, Operands(*operands), None)[0]
 
         return jax.vjp(output, *x[:3])[1](grad)  # type: ignore[no-any-return]
 
     def fused(x: Operands) -> Arrays:
         mask = "causal" if call.banded else "none"
-        return tuple(_attention_blocks.gradients(kernel, call, mask, x, None, merged, grad)[:3])
+        return tuple(blocks.gradients(kernel, call, mask, x, None, merged, grad)[:3])
 
     if kernel == "cudnn" and _is_one_block(call, x):
         return lax.platform_dependent(  # type: ignore[no-any-return]
