@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from narrowcast._arrays import framework_of
 from narrowcast_backends.program import MAX_SIZE
 from narrowcast_backends.target import Tile
 from narrowcast_backends.user_kernel import UserKernel
@@ -12,16 +13,10 @@ from narrowcast_core.checks import check_choice, check_integer
 from narrowcast_core.host import Spec
 
 _DTYPES = "float32", "bfloat16", "float16", "int32", "int64", "uint8"
-_FRAMEWORKS = ("torch", "Tensor"), ("jax", "Array")
-
-
-def _framework_of(x: Any) -> str | None:
-    kinds = ((name, getattr(sys.modules.get(name), kind, ())) for name, kind in _FRAMEWORKS)
-    return next((name for name, kind in kinds if isinstance(x, kind)), None)
 
 
 def _host(arrays: Mapping[str, Any]) -> Any:
-    frameworks = set(map(_framework_of, arrays.values()))
+    frameworks = set(map(framework_of, arrays.values()))
     if len(frameworks) != 1:
         raise TypeError(
             "a kernel's arguments must include torch tensors or JAX arrays, and not both; "
@@ -104,7 +99,7 @@ def launch(
             if name in outputs or not isinstance(value, int | float | str | None):
                 raise TypeError(f"the constant {name} must be a number, a bool, a string or None")
             constants[name] = value
-        elif name in outputs or _framework_of(value):
+        elif name in outputs or framework_of(value):
             if sizes:
                 raise TypeError(f"{kernel.__name__} must take {name} before {', '.join(sizes)}")
             if name in given:

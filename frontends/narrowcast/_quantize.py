@@ -1,10 +1,10 @@
 """Quantizing one tensor, from either framework."""
 
 import importlib
-import sys
 from numbers import Real
 from typing import Any
 
+from narrowcast._arrays import framework_of
 from narrowcast_core import quantized
 from narrowcast_core.cast import Cast
 from narrowcast_core.checks import check_integer
@@ -33,13 +33,12 @@ def quantize(x: Any, cast: Cast, *, multiplier: Any = None, seed: Any = None) ->
         raise ValueError(f"a seed goes with stochastic=True, and only with it; got seed={seed!r}")
     if isinstance(seed, Real):
         seed = check_integer("seed", seed, 0, 2**31 - 1)
-    for framework, kind in ("torch", "Tensor"), ("jax", "Array"):
-        if isinstance(x, getattr(sys.modules.get(framework), kind, ())):
-            if hasattr(x, "quantize_") and hasattr(x, "dequantize"):  # It is a QuantizedTensor.
-                x = x.dequantize()
-            host = importlib.import_module(f"narrowcast.{framework}._host").HOST
-            q = quantized.quantize(host, x, cast, 1.0 if multiplier is None else multiplier, seed)
-            if framework == "jax":  # Its own class is a pytree.
-                q = importlib.import_module("narrowcast.jax._quantized").Quantized._of(q)
-            return q
-    raise TypeError(f"x must be a torch tensor or a JAX array; got {type(x).__name__}")
+    if (framework := framework_of(x)) is None:
+        raise TypeError(f"x must be a torch tensor or a JAX array; got {type(x).__name__}")
+    if hasattr(x, "quantize_") and hasattr(x, "dequantize"):  # It is a QuantizedTensor.
+        x = x.dequantize()
+    host = importlib.import_module(f"narrowcast.{framework}._host").HOST
+    q = quantized.quantize(host, x, cast, 1.0 if multiplier is None else multiplier, seed)
+    if framework == "jax":  # Its own class is a pytree.
+        q = importlib.import_module("narrowcast.jax._quantized").Quantized._of(q)
+    return q

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.interop._rows import tensor
-from narrowcast.jax import _state
+from narrowcast.jax import _delayed, _state
 from narrowcast.jax._host import capabilities
 from narrowcast_core.layers.fused import Fused
 from narrowcast_core.numerics.delayed import AMAX, FITTED, MULTIPLIER
@@ -31,7 +31,7 @@ def to_flax(rows: Tensor) -> dict[str, Any]:
 def _updated(state: Mapping[str, Any], recipe: Recipe | None) -> Tensor:
     recipe = recipe or DelayedScaling(amax_history_len=len(state["x_amax_history"]))
     plan = capabilities().resolve(recipe, emulate=True)
-    state = _state.begin(plan.history, Fused(plan, "float32").delayed_maxima(), dict(state))[0]
+    state = _delayed.begin(plan.history, Fused(plan, "float32").delayed_maxima(), dict(state))[0]
     rows = (
         (
             state[f"{name}_scale"],

@@ -31,6 +31,14 @@ def make_setting(recipe: Recipe | None, emulate: bool) -> Setting:
     return setting
 
 
+def setting_for(recipe: Recipe | None, emulate: bool) -> Setting:
+    """Without a recipe, that of `autocast`; outside it, the default."""
+    around = active()
+    if recipe is None and around:
+        return around._replace(emulate=around.emulate or emulate)
+    return make_setting(recipe, emulate or bool(around and around.emulate))
+
+
 def for_layer(setting: Setting, name: str | None) -> Setting:
     if name is None and needs_name(setting):
         raise ValueError(

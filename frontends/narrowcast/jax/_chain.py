@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from narrowcast.jax import (
     _arrange,
@@ -28,6 +26,7 @@ from narrowcast.jax._mesh import Entry, current_mesh, global_mesh_resource, name
 from narrowcast.jax._operands import as_operand
 from narrowcast.jax._placement import LETTERS, Placement, Side
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
+from narrowcast.jax._seeds import seed_for
 from narrowcast_backends import dispatch
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.fused import W2, WEIGHTS, Form, W, X
@@ -137,17 +136,6 @@ def _place(
         placement = placement._replace(gathered=_placement.gathered(sides["m"], summed, kept, mlp))
     spreads = _manual.spreads(operands[X], weights, summed, kept, form.split and form.split.group)
     return placement._replace(spreads=spreads)
-
-
-def seed_for(x: Any, depth: int, rng: Array) -> Array:
-    """Without `rng`, one that changes whenever the data does. `depth` axes make up its rows."""
-    if rng is not None:
-        return jax.random.bits(rng, (2,), jnp.uint32).view(jnp.int32)
-    x, depth = (x._stored[0], 1) if is_quantized(x) else (x, depth)
-    x, first = lax.stop_gradient(x), (slice(1),)
-    edges = x[first * depth], x[(..., *first * (x.ndim - depth))]
-    bits = (lax.bitcast_convert_type(edge.astype(jnp.float32), jnp.int32) for edge in edges)
-    return jnp.stack([each.sum(dtype=jnp.int32) for each in bits])
 
 
 def _compute(

@@ -6,7 +6,7 @@ Each product's delayed state is that of `_state`, with a leading axis for the gr
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from narrowcast.jax import _arrange, _manual, _partition, _recipes_in_step, _state
-from narrowcast.jax._chain import seed_for
+from narrowcast.jax import _arrange, _delayed, _manual, _partition, _recipes_in_step, _state, _vjp
 from narrowcast.jax._host import JaxHost, device_of, vouch
-from narrowcast.jax._linear import check_trained, key_from, once
 from narrowcast.jax._operands import check_set
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
 from narrowcast.jax._residuals import named
+from narrowcast.jax._seeds import key_from, seed_for
 from narrowcast.jax._watching import Watch, scope, under, watch
 from narrowcast.jax.quantize import QuantizerSet
 from narrowcast_backends import dispatch
@@ -28,7 +27,6 @@ from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_core.checks import check_integer
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.layers.experts import Experts, Wanted, check_sizes
-from narrowcast_core.layers.operands import Held
 from narrowcast_core.numerics.activations import Activation
 from narrowcast_core.numerics.delayed import PAST, TENSORS
 from narrowcast_core.ops.grouped.slabs import MAX_GROUPS
@@ -78,21 +76,12 @@ class _Call(NamedTuple):
     features: tuple[int, ...]
 
 
-@jax.tree_util.register_static
-@dataclass(frozen=True)
-class _Static:
-    """Facts of the forward pass that ride along with its residuals."""
-
-    layer: Experts
-    state_dtypes: tuple[tuple[tuple[str, Any], ...], ...]
-
-
 def _begin(layer: Experts, states: Any) -> tuple[Any, Array]:
-    """`_state.begin`, for every group of every product."""
+    """`_delayed.begin`, for every group of every product."""
     if not any(states):
         return states, None
     begun = [
-        jax.vmap(functools.partial(_state.begin, plan.history, product.delayed_maxima()))(state)
+        jax.vmap(functools.partial(_delayed.begin, plan.history, product.delayed_maxima()))(state)
         if state
         else (state, jnp.zeros((layer.groups, TENSORS, PAST), jnp.float32))
         for plan, product, state in zip(layer.plans, layer.products, states, strict=True)
@@ -127,17 +116,16 @@ def _layer(call: _Call, operands: Arrays, states: Any, fixed: Any) -> Array:
 
 def _layer_forward(call: _Call, *primals: Any) -> tuple[Array, Arrays]:
     operands, states, fixed = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    wanted = Wanted(
-        *(p.value.dtype.name if p is not None and p.perturbed else None for p in primals[0])
-    )
+    wanted = Wanted(*_vjp.wanted(primals[0]))
     for trained, state in zip((wanted.w, wanted.w2), primals[1], strict=False):
         if trained and state:
-            check_trained(state)
+            _vjp.check_trained(state)
     layer = replace(call.layer, wanted=wanted)
-    y, (saved, kept, updated, recorded) = _forward(call.site, layer, once(*operands), states, fixed)
-    dtypes = tuple(tuple((name, part.dtype) for name, part in state.items()) for state in states)
+    y, (saved, kept, updated, recorded) = _forward(
+        call.site, layer, _vjp.once(*operands), states, fixed
+    )
     saved, (recorded,) = named(saved, layer.saved_roles), named((recorded,), ("input",))
-    return y, (_Static(layer, dtypes), saved, kept, updated, recorded, fixed[1])
+    return y, (_vjp.Static.of(layer, states), saved, kept, updated, recorded, fixed[1])
 
 
 def _layer_backward(call: _Call, residuals: Arrays, g: Array) -> Arrays:
@@ -146,7 +134,7 @@ def _layer_backward(call: _Call, residuals: Arrays, g: Array) -> Arrays:
         return None, None, None
     gradients, dws, recorded = under(call.site.watch, static.layer).backward(
         call.site.host,
-        *once(jnp.asarray(g)),
+        *_vjp.once(jnp.asarray(g)),
         saved,
         weights,
         call.features,
@@ -156,7 +144,7 @@ def _layer_backward(call: _Call, residuals: Arrays, g: Array) -> Arrays:
     states = list(updated)
     for i, dtypes in enumerate(static.state_dtypes):
         if dtypes:
-            finish = functools.partial(_state.finish, dtypes=dict(dtypes))
+            finish = functools.partial(_delayed.finish, dtypes=dict(dtypes))
             rows = recorded.reshape(len(states), -1, TENSORS, PAST)[i]
             states[i] = jax.vmap(finish)(states[i], rows)
     return (*gradients, *(dw[0] if dw else None for dw in dws)), tuple(states), None
@@ -198,14 +186,11 @@ def run(
     kernels, states = tuple(map(_as_stack, kernels)), tuple(state or {} for state in states)
     seed = _seed(x, sizes, rng) if any(plan.stochastic for plan in site.plans) else None
     x, bias, probs, *kernels = _partition.alike((x, bias, probs, *kernels), sizes, states, seed)
-    held = [
-        Held(w._layout.first, w._layout.second, w.shape[1]) if is_quantized(w) else None
-        for w in kernels
-    ]
-    layer = Experts(site.plans, site.dtype, len(sizes), Wanted(), site.activation, (*held,), True)
+    held = tuple(_vjp.held(w, features=1) for w in kernels)
+    layer = Experts(site.plans, site.dtype, len(sizes), Wanted(), site.activation, held, True)
     return (_jitted if _manual.is_eager() else _layer)(
         _Call(site, layer, tuple(w.shape[1] for w in kernels)),
-        (x, bias, probs, *(w._handle if is_quantized(w) else w for w in kernels)),
+        (x, bias, probs, *map(_vjp.differentiable, kernels)),
         states,
         (sizes, seed, [w._stored if is_quantized(w) else None for w in kernels]),
     )

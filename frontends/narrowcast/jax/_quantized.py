@@ -22,8 +22,8 @@ from jax.sharding import PartitionSpec
 from narrowcast.jax import _header, _partition
 from narrowcast.jax._host import HOST
 from narrowcast.jax._mesh import devices_along
+from narrowcast.jax._underivable import refusing
 from narrowcast_core import quantized
-from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Array, Arrays, check_float
 from narrowcast_core.layout import Layout
 from narrowcast_core.ops.op import stored_labels
@@ -37,18 +37,10 @@ TRAINING = (
 _MOST_BRANCHES = 3
 
 
-@jax.custom_jvp
-def _constant(stored: Arrays) -> Arrays:
-    """The ops would give codes and scales a gradient of zero."""
-    return stored
-
-
-@_constant.defjvp
-def _refuse_gradient(*_: Any) -> NoReturn:
-    raise UnsupportedError(
-        f"the codes of a quantized tensor have no gradient. {TRAINING}. To keep them frozen, "
-        "leave them out of the arguments that are differentiated"
-    )
+_constant = refusing(
+    f"the codes of a quantized tensor have no gradient. {TRAINING}. To keep them frozen, "
+    "leave them out of the arguments that are differentiated"
+)
 
 
 @jax.custom_jvp

@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.jax._attention.arithmetic import ARITHMETIC
 from narrowcast.jax._context_parallel import Context
+from narrowcast_core.attention.call import check_mask_type
 from narrowcast_core.attention.operands import PADDING, Tokens
 from narrowcast_core.attention.visibility import in_rows, in_spans
 from narrowcast_core.host import Array, Arrays
@@ -195,3 +196,10 @@ def mask_shift(hidden: Array, sizes: tuple[int, int]) -> Array:
         return used.max(1, initial=0)
 
     return length((1, 2), sizes[1]) - length((1, 3), sizes[0])
+
+
+def reordered(place: Context, mask_type: str, given: Any) -> Arrays:
+    """The positions of packed tokens, if only they tell how the tokens were reordered."""
+    kind = check_mask_type(mask_type)
+    read = (kind.padding or kind.arbitrary) and isinstance(given, SequenceDescriptor)
+    return given.segment_pos if read and place.balanced else ()

@@ -3,15 +3,16 @@
 import functools
 from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from narrowcast.jax._autocast import active, make_setting
+from narrowcast.jax._autocast import setting_for
 from narrowcast.jax._host import capabilities
 from narrowcast.jax._operands import as_operands
 from narrowcast.jax._quantized import TRAINING, Quantized, converted, is_quantized
+from narrowcast.jax._underivable import refusing
 from narrowcast_core.checks import UnsupportedError, check_flag, check_integer
 from narrowcast_core.layout import Layout
 from narrowcast_core.plan import Recipe, Setting
@@ -20,25 +21,10 @@ from narrowcast_core.rules import needs_name
 Skip: TypeAlias = str | Iterable[str] | Callable[[str], Any]
 
 
-def setting_for(recipe: Recipe | None, emulate: bool) -> Setting:
-    """Without a recipe, that of `autocast`; outside it, the default."""
-    around = active()
-    if recipe is None and around:
-        return around._replace(emulate=around.emulate or emulate)
-    return make_setting(recipe, emulate or bool(around and around.emulate))
-
-
-@jax.custom_jvp
-def _undifferentiated(kernel: Any) -> Any:
-    return kernel
-
-
-@_undifferentiated.defjvp
-def _refuse_gradient(*_: Any) -> NoReturn:
-    raise UnsupportedError(
-        "a kernel that is quantized inside the function that is differentiated would get a "
-        f"gradient of zero. Give the layer the plain kernel, or quantize it outside. {TRAINING}"
-    )
+_undifferentiated = refusing(
+    "a kernel that is quantized inside the function that is differentiated would get a "
+    f"gradient of zero. Give the layer the plain kernel, or quantize it outside. {TRAINING}"
+)
 
 
 def stored(kernel: Any, setting: Setting, training: bool, summed: int, depth: int) -> Quantized:

@@ -8,7 +8,7 @@ import jax
 
 from narrowcast._capabilities import compute_capability, support
 from narrowcast.jax import _state
-from narrowcast.jax._autocast import active, for_layer, make_setting
+from narrowcast.jax._autocast import active, for_layer, setting_for
 from narrowcast.jax._host import capabilities
 from narrowcast_core.checks import check_integer
 from narrowcast_core.host import Array
@@ -82,14 +82,9 @@ class QuantizerFactory:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"name must be a string; got {name!r}")
         groups = () if n_groups is None else (check_integer("n_groups", n_groups, 1, MAX_GROUPS),)
-        setting = active()
-        if fp8_recipe is not None:
-            setting = make_setting(fp8_recipe, emulate or bool(setting and setting.emulate))
-        elif setting and emulate:
-            setting = setting._replace(emulate=True)
-        if setting is None:
+        if fp8_recipe is None and active() is None:
             return noop_quantizer_set
-        setting = for_layer(setting, name)
+        setting = for_layer(setting_for(fp8_recipe, emulate), name)
         state = (
             _state.initial(setting.plan.history.length, groups) if setting.plan.delayed else None
         )

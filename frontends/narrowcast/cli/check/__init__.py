@@ -7,7 +7,8 @@ from typing import Any
 
 from narrowcast.cli import _frameworks, info
 from narrowcast.cli._output import progress, table
-from narrowcast.cli.check.cases import Case, Suite
+from narrowcast.cli.check.cases import Suite
+from narrowcast.cli.check.comparing import Case
 from narrowcast_backends import dispatch
 
 SHAPES = (256, 512, 384), (203, 170, 48), (2050, 1168, 1001)

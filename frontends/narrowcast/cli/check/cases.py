@@ -4,22 +4,24 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import numpy as np
 
 from narrowcast.cli.check import (
     attention_cases,
+    cross_entropy_cases,
     fused_cases,
     grouped_cases,
     rope_cases,
     routing_cases,
 )
+from narrowcast.cli.check.comparing import Case, Framework, difference
 from narrowcast_backends import dispatch
 from narrowcast_core.capabilities import Capabilities
 from narrowcast_core.cast import Cast
 from narrowcast_core.formats import ELEMENTS
-from narrowcast_core.host import Array, Arrays, Host, Spec, Specs
+from narrowcast_core.host import Array, Arrays, Spec, Specs
 from narrowcast_core.numerics.delayed import AMAX, FITTED, GRAD, INPUT, MULTIPLIER, WEIGHT, History
 from narrowcast_core.ops.amax import Amax
 from narrowcast_core.ops.apply import Apply
@@ -54,47 +56,6 @@ _OTHER_CASTS = (
     Cast("e4m3", (64, 16), stochastic=True),
     Cast("e5m2", (32, 32), "mx_floor"),
 )
-
-
-class Framework(Protocol):
-    HOST: Host
-    UPDATES_IN_PLACE: bool
-
-    def array(self, values: Any, dtype: str) -> Array:
-        """On the CPU."""
-
-    def move(self, x: Array) -> Array:
-        """A copy on the device under test."""
-
-    def numpy(self, x: Array) -> Any:
-        """Floating point as float32; the rest as it is."""
-
-    def train(self, recipe: Recipe, x: Array, w: Array, bias: Array, g: Array) -> Arrays:
-        """The output and the three gradients, in the second of two steps of the public layer."""
-
-
-class Case(NamedTuple):
-    name: str
-    run: Callable[[], str | None]
-    """Says what differs, if anything does."""
-    portable: bool = False
-    """Whether to run it on the portable path too. Only products differ there."""
-
-
-def difference(got: Any, want: Any, tolerance: float = 0) -> str | None:
-    if got.shape != want.shape:
-        return f"shape {got.shape}, not {want.shape}"
-    nan = np.isnan(want)
-    if wrong := int((np.isnan(got) != nan).sum()):
-        return f"{wrong} of {want.size} values disagree on being NaN"
-    got, want = got[~nan], want[~nan]
-    if not tolerance:
-        wrong = int(((got != want) | (np.signbit(got) != np.signbit(want))).sum())
-        return f"{wrong} of {want.size} values differ" if wrong else None
-    infinite = np.isinf(want) & (got == want)
-    got, want = got[~infinite], want[~infinite]
-    error = np.linalg.norm(got.astype(float) - want) / (np.linalg.norm(want.astype(float)) or 1)
-    return None if error <= tolerance else f"relative error {error:.2g}, over {tolerance:g}"
 
 
 class Suite:
@@ -329,8 +290,6 @@ class Suite:
         cast = head_cast(self._plans(RECIPES)["current"]._forward.lhs.format)
         for name, attend, sides in attention_cases.cases(cast, max(self._shapes)[0]):
             yield Case(f"attention {name} {sides[0]}", partial(self._attention, attend, sides))
-        from narrowcast.cli.check import cross_entropy_cases  # It imports this module.
-
         yield from cross_entropy_cases.cases(self._framework)
         if self._framework.UPDATES_IN_PLACE:
             for rule in History(1498), History(1, 2), History(1100, 1, "most_recent"):

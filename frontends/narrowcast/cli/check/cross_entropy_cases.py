@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from narrowcast.cli.check.cases import Case, Framework, difference
+from narrowcast.cli.check.comparing import Case, Framework, difference
 from narrowcast_backends import dispatch
 from narrowcast_core.host import Array, Arrays
 from narrowcast_core.ops.cross_entropy import (

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from narrowcast.cli.check import with_torch
-from narrowcast.cli.check.cases import Case, difference
+from narrowcast.cli.check.comparing import Case, difference
 from narrowcast.torch import optimizers
 from narrowcast.torch._host import HOST, default_device
 from narrowcast.torch.tensor import QuantizedTensor

@@ -1,4 +1,4 @@
-"""`cases.Framework`, for JAX."""
+"""`comparing.Framework`, for JAX."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`cases.Framework`, for PyTorch."""
+"""`comparing.Framework`, for PyTorch."""
 
 from typing import Any
 

@@ -5,12 +5,8 @@ A definition is a dataclass of options, with `_parts`, which lists its parameter
 """
 
 import abc
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
-
-import jax
-import jax.numpy as jnp
 
 from narrowcast.jax import _state
 from narrowcast.jax._autocast import active, for_layer
@@ -131,39 +127,3 @@ class Layer:
 
 def as_tuple(value: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(value) if isinstance(value, Sequence) else (value,)
-
-
-def kernel_initializer(given: Initializer | None, default: Initializer) -> Initializer:
-    def initialize(*arguments: Any) -> Array:
-        value = (given or default)(*arguments)
-        if not hasattr(value, "reshape"):
-            raise TypeError(
-                f"a kernel's initialiser must return a bare array; got a {type(value).__name__}. "
-                "Shard the kernel through its logical axis names, such as kernel_axes"
-            )
-        return value
-
-    return initialize
-
-
-def kernel(
-    summed: tuple[int, ...], features: tuple[int, ...], initializer: Initializer, axes: Axes
-) -> Parameter:
-    def as_matrix(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
-        """Initialisers read the fan-in from a matrix."""
-        return initializer(key, (math.prod(summed), math.prod(features)), dtype).reshape(shape)
-
-    return Parameter(summed + features, as_matrix, axes)
-
-
-def side_by_side(*initializers: Initializer) -> Initializer:
-    """Fills equal runs of a matrix's columns, each as a matrix of its own."""
-
-    def initialize(key: Array, shape: tuple[int, int], dtype: Any) -> Array:
-        each, keys = (
-            (shape[0], shape[1] // len(initializers)),
-            jax.random.split(key, len(initializers)),
-        )
-        return jnp.hstack([f(k, each, dtype) for f, k in zip(initializers, keys, strict=True)])
-
-    return initialize

@@ -8,23 +8,13 @@ import jax.numpy as jnp
 from jax.nn import initializers
 
 from narrowcast.jax._layers import shards
-from narrowcast.jax._layers.base import (
-    Axes,
-    Initializer,
-    Layer,
-    Parameter,
-    Parts,
-    as_tuple,
-    kernel,
-    kernel_initializer,
-)
+from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts, as_tuple
+from narrowcast.jax._layers.kernels import kernel, kernel_initializer
 from narrowcast.jax._overlap import CollectiveOpSet, noop_collective_op_set
 from narrowcast.jax.dense import dense
 from narrowcast_core.checks import check_defaults, check_size
 from narrowcast_core.host import Array
 from narrowcast_core.layers.parallel import COLUMN, ROW
-
-DEFAULT_KERNEL_INIT = initializers.variance_scaling(1.0, "fan_in", "truncated_normal")
 
 
 def refuse_low_rank(layer: Any) -> None:
@@ -46,7 +36,7 @@ def check_linear(layer: Any) -> None:
 
 def linear_parts(layer: Any, summed: tuple[int, ...]) -> Parts:
     features = as_tuple(layer.features)
-    initializer = kernel_initializer(layer.kernel_init, DEFAULT_KERNEL_INIT)
+    initializer = kernel_initializer(layer.kernel_init)
     whole = kernel(summed, features, initializer, layer.kernel_axes)
     group, column = shards.tensor_group(bool(layer._split)), layer._split == COLUMN
     parts: Parts = {"kernel": shards.cut(whole, -1 if column else 0, group)}

@@ -12,17 +12,10 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
 from narrowcast.jax._layers import axes, shards
-from narrowcast.jax._layers.base import (
-    Axes,
-    Initializer,
-    Parameter,
-    Parts,
-    kernel,
-    kernel_initializer,
-    side_by_side,
-)
-from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT, refuse_low_rank
+from narrowcast.jax._layers.base import Axes, Initializer, Parameter, Parts
+from narrowcast.jax._layers.dense import refuse_low_rank
 from narrowcast.jax._layers.dropout import dropout
+from narrowcast.jax._layers.kernels import kernel, kernel_initializer, side_by_side
 from narrowcast.jax._layers.norm import Normed, check_norm_type, with_norm
 from narrowcast.jax._logical import resolve
 from narrowcast.jax._overlap import (
@@ -145,7 +138,7 @@ class LayerNormMLP(Normed, _IntermediateDim):
 
     def _parts(self, width: int) -> Parts:
         n, inner = len(self.activations), self.intermediate_dim
-        each = kernel_initializer(self.kernel_init, DEFAULT_KERNEL_INIT)
+        each = kernel_initializer(self.kernel_init)
         first = kernel((width,), (n, inner), side_by_side(*[each] * n), self.kernel_axes_1)
         group = shards.tensor_group()
         shards.share("intermediate_dim", inner, group)

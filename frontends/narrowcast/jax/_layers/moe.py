@@ -10,17 +10,8 @@ import jax.numpy as jnp
 
 from narrowcast.jax._experts import Site
 from narrowcast.jax._layers.axes import FSDP, JOINED, TENSOR, WHOLE
-from narrowcast.jax._layers.base import (
-    Axes,
-    Initializer,
-    Layer,
-    Parameter,
-    Parts,
-    kernel,
-    kernel_initializer,
-    side_by_side,
-)
-from narrowcast.jax._layers.dense import DEFAULT_KERNEL_INIT
+from narrowcast.jax._layers.base import Axes, Initializer, Layer, Parameter, Parts
+from narrowcast.jax._layers.kernels import kernel, kernel_initializer, side_by_side
 from narrowcast.jax._logical import W_EXPERT_AXES
 from narrowcast.jax._mixture import Mixture, expert_axis, experts_in_view, mixture
 from narrowcast.jax._operands import as_floats, as_operands
@@ -117,8 +108,8 @@ class MoE(Layer):
     def _parts(self) -> Parts:
         experts, n = self.num_experts, self._activation().branches
         outer, inner = self.hidden_size, self.ffn_hidden_size
-        each = kernel_initializer(self.kernel_init, DEFAULT_KERNEL_INIT)
-        router = kernel_initializer(self.router_init, DEFAULT_KERNEL_INIT)
+        each = kernel_initializer(self.kernel_init)
+        router = kernel_initializer(self.router_init)
         first = kernel((outer,), (n, inner), side_by_side(*[each] * n), self.kernel_axes_1)
         second = Parameter((inner, outer), each, self.kernel_axes_2)
         return {

@@ -10,18 +10,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.nn import initializers
 
 from narrowcast.jax import _context_parallel, _partition
-from narrowcast.jax._layers import axes, positions, shards
+from narrowcast.jax._layers import axes, rotary, shards
 from narrowcast.jax._layers.attention import DotProductAttention
-from narrowcast.jax._layers.base import (
-    Child,
-    Initializer,
-    Layer,
-    Parts,
-    kernel_initializer,
-    side_by_side,
-)
+from narrowcast.jax._layers.base import Child, Initializer, Layer, Parts
 from narrowcast.jax._layers.cache import Cache, opening
 from narrowcast.jax._layers.dense import DenseGeneral, refuse_low_rank
+from narrowcast.jax._layers.kernels import kernel_initializer, side_by_side
 from narrowcast.jax._layers.norm import LayerNormDenseGeneral
 from narrowcast.jax._quantized import dequantized
 from narrowcast_core.attention.call import check_mask_type, check_window
@@ -122,9 +116,7 @@ class MultiHeadAttention(Layer):
         axes.collective_op_sets(self)
         size = self._heads().size
         if self.enable_rotary_pos_emb:
-            positions.check_rotary(
-                size, self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method
-            )
+            rotary.check_rotary(size, self.rotary_pos_emb_windows, self.rotary_pos_emb_group_method)
 
     @abc.abstractmethod
     def _made_for(self) -> str | None:
@@ -338,9 +330,9 @@ class MultiHeadAttention(Layer):
             if cache is not None:
                 places = places[0], start + places[1]
             if place:
-                places = positions.dealt(place, self.attn_mask_type, mask, q, k)
+                places = rotary.dealt(place, self.attn_mask_type, mask, q, k)
             return tuple(
-                positions.rotate(*each, *options) for each in zip((q, k), places, strict=True)
+                rotary.rotate(*each, *options) for each in zip((q, k), places, strict=True)
             )
 
         def attend(q: Array, k: Array, v: Array) -> Array:

@@ -19,7 +19,7 @@ from narrowcast.jax._layers.dropout import dropout
 from narrowcast.jax._layers.mlp import Activations, LayerNormMLP
 from narrowcast.jax._layers.multi_head import MultiHeadAttention
 from narrowcast.jax._layers.norm import LayerNorm, check_norm_type
-from narrowcast.jax._layers.positions import RelativePositionBiases, dealt_bias
+from narrowcast.jax._layers.relative_bias import RelativePositionBiases, dealt_bias
 from narrowcast_core.attention.call import check_dropout
 from narrowcast_core.checks import check_choice, check_size
 from narrowcast_core.host import Array

@@ -10,7 +10,7 @@ from flax import linen as nn
 from flax.core import meta
 
 from narrowcast.jax import _boxes, _weights
-from narrowcast.jax._autocast import autocast
+from narrowcast.jax._autocast import autocast, setting_for
 from narrowcast.jax._layers.base import Layer, as_tuple
 from narrowcast.jax._quantized import Quantized, is_quantized
 from narrowcast_core.plan import Recipe, Setting
@@ -128,7 +128,7 @@ def quantize_params(
                 f"{name} has shape {kernel.shape}, and its layer reads {use.shape}; quantized "
                 "kernels can be stacked only along leading axes, so scan and map over axis 0"
             )
-        setting = use.bound if use.bound and not recipe else _weights.setting_for(recipe, emulate)
+        setting = use.bound if use.bound and not recipe else setting_for(recipe, emulate)
         q = _weights.stored(kernel, setting, training, use.summed, depth + use.batched)
         return _boxes.boxed(node, q, stock=use.bound is not None)
 

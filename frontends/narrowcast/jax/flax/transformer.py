@@ -2,7 +2,7 @@
 
 from flax import linen as nn
 
-from narrowcast.jax._layers import attention, multi_head, positions, transformer
+from narrowcast.jax._layers import attention, multi_head, relative_bias, transformer
 from narrowcast.jax._layers.cache import Cache
 from narrowcast.jax._layers.transformer import TransformerLayerType
 from narrowcast.jax.flax._base import Module
@@ -41,7 +41,7 @@ class MultiHeadAttention(Module, multi_head.MultiHeadAttention):
             self.put_variable("cache", name, value)
 
 
-class RelativePositionBiases(Module, positions.RelativePositionBiases):
+class RelativePositionBiases(Module, relative_bias.RelativePositionBiases):
     pass
 
 

@@ -12,7 +12,7 @@ from narrowcast.jax._layers import (
     mlp,
     multi_head,
     norm,
-    positions,
+    relative_bias,
     shards,
     transformer,
 )
@@ -58,7 +58,7 @@ class DotProductAttention(_Sized, attention.DotProductAttention):
     pass
 
 
-class RelativePositionBiases(_Sized, positions.RelativePositionBiases):
+class RelativePositionBiases(_Sized, relative_bias.RelativePositionBiases):
     pass
 
 

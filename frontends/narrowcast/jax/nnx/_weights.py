@@ -10,6 +10,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 
 from narrowcast.jax import _boxes, _weights
+from narrowcast.jax._autocast import setting_for
 from narrowcast.jax._grad import handle, only_gradient, without_handles
 from narrowcast.jax._layers.base import Layer, as_tuple
 from narrowcast.jax._quantized import is_quantized
@@ -66,7 +67,7 @@ def quantize_params(
     for layer, name in (found[n] for n in sorted(names) if id(getattr(*found[n])) not in spared):
         kernel, (summed, features) = getattr(layer, name).get_value(), _kernels(layer)[name]
         bound = None if isinstance(layer, Layer) or recipe else _boxes.hooked_setting(layer)
-        setting = bound or _weights.setting_for(recipe, emulate)
+        setting = bound or setting_for(recipe, emulate)
         depth = kernel.ndim - summed - features
         changes.append((layer, name, _weights.stored(kernel, setting, training, summed, depth)))
     for layer, name, q in changes:
