@@ -227,6 +227,8 @@ def test_bad_arguments():
     refused_padding("must broadcast", np.zeros((2, 1, 6, 5), bool))
     refused_padding(r"shape \(2,\)", SequenceDescriptor.from_seqlens(np.array([1, 2, 3])))
     refused_padding(r"got \[1, 7\]", SequenceDescriptor.from_seqlens(np.array([1, 7])))
+    on_host = jax.device_get(SequenceDescriptor.from_seqlens(np.array([1, 7])))
+    refused_padding(r"got \[1, 7\]", on_host)
     overlapping = np.array([[3, 2]] * 2), np.array([[0, 2, 4]] * 2)
     refused_padding("before the next", SequenceDescriptor.from_seqlens_and_offsets(*overlapping))
     with pytest.raises(ValueError, match="integer array with 1 axes"):

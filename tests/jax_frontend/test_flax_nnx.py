@@ -106,3 +106,15 @@ def test_nnx_dropout_follows_the_mode_and_equal_layers_share_a_trace():
     first, second, steady, evaluated = run()
     assert not np.array_equal(first, second)
     assert_equal(evaluated, steady)
+
+
+def test_layers_are_equal_to_jit_however_their_initialisers_were_given():
+    def layer(*arguments, **options):
+        return nnx.graphdef(te.nnx.DenseGeneral(4, 4, *arguments, **options, rngs=nnx.Rngs(0)))
+
+    assert layer(nnx.initializers.normal()) == layer(kernel_init=nnx.initializers.normal())
+
+
+def test_linear_says_what_rngs_must_be():
+    with pytest.raises(TypeError, match="Linear needs rngs="):
+        te.nnx.Linear(4, 4, rngs=0)

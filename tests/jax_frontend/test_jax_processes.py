@@ -18,6 +18,7 @@ from jax.sharding import PartitionSpec as P
 from jaxlib import _jax
 
 import narrowcast.jax as te
+from narrowcast.jax._readable import read
 from narrowcast.jax.dense import dense
 from narrowcast.jax.quantize import QuantizerFactory
 from narrowcast.recipe import DelayedScaling, Float8CurrentScaling, Float8RowScaling
@@ -54,6 +55,9 @@ def scenes(rank):
         if not rank:
             store.key_value_set(name, "done")
         return result
+
+    whole = jax.make_array_from_callback((2,), NamedSharding(mesh, P()), np.arange(2).__getitem__)
+    yield "read", [read(x), read(whole).tolist()]
 
     agreement.PATIENCE = FOR_EVER
     step = jax.jit(lambda x: product(x))
@@ -127,6 +131,10 @@ def test_a_rank_may_trace_alone_and_then_be_served_from_its_cache(seen):
     assert seen["own devices"] == [16**3] * 2
     assert seen["shapes alone"][0] == seen["lowered alone"][0] == "traced"
     assert seen["cached"] == [2 * 16**3] * 2
+
+
+def test_an_argument_is_read_only_where_this_process_holds_all_of_it(seen):
+    assert seen["read"] == [[None, [0, 1]]] * 2
 
 
 def test_ranks_that_disagree_both_raise(seen):

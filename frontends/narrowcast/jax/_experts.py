@@ -18,6 +18,7 @@ from narrowcast.jax import _arrange, _delayed, _manual, _partition, _recipes_in_
 from narrowcast.jax._host import JaxHost, device_of, vouch
 from narrowcast.jax._operands import check_set
 from narrowcast.jax._quantized import dequantized, explicit_spec, is_quantized
+from narrowcast.jax._readable import read
 from narrowcast.jax._residuals import named
 from narrowcast.jax._seeds import key_from, seed_for
 from narrowcast.jax._watching import Watch, scope, under, watch
@@ -210,8 +211,8 @@ def _checked_sizes(sizes: Any, groups: int, rows: int) -> Array:
             f"group_sizes must have an integer for each of {groups} groups; got {sizes.dtype} "
             f"{sizes.shape}"
         )
-    if not isinstance(sizes, jax.core.Tracer) and sizes.is_fully_addressable:
-        check_sizes("group_sizes", sizes.tolist(), groups, rows, spare=True)
+    if (known := read(sizes, wait=True)) is not None:
+        check_sizes("group_sizes", known.tolist(), groups, rows, spare=True)
     return sizes.astype(jnp.int32)
 
 

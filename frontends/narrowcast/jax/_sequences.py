@@ -9,6 +9,7 @@ import numpy as np
 
 from narrowcast.jax._attention.arithmetic import ARITHMETIC
 from narrowcast.jax._context_parallel import Context
+from narrowcast.jax._readable import read
 from narrowcast_core.attention.call import check_mask_type
 from narrowcast_core.attention.operands import PADDING, Tokens
 from narrowcast_core.attention.visibility import in_rows, in_spans
@@ -74,7 +75,7 @@ def is_shared(given: SequenceDescriptor) -> bool:
 
 
 def check(given: SequenceDescriptor, batch: int, sizes: tuple[int, int]) -> None:
-    """Checks shapes; and values too, unless they are traced."""
+    """Checks shapes; and values too, where the host can read them."""
     if not given.seqlens and not given.segment_ids:
         raise ValueError("this SequenceDescriptor is empty; make it with a from_ method")
     for side, what, size in zip((0, -1), ("queries", "keys"), sizes, strict=True):
@@ -90,20 +91,16 @@ def check(given: SequenceDescriptor, batch: int, sizes: tuple[int, int]) -> None
                 raise ValueError(
                     f"{name} must have shape {wanted[name]} for the {what}; got {field[side].shape}"
                 )
-        spans = [field[side] for field in (given.seqlens, given.seq_offsets) if field]
-        if spans and not any(isinstance(a, jax.core.Tracer) for a in spans):
-            _check_spans(what, size, *(a for a in spans if a.is_fully_addressable))
+        spans = [read(f[side], wait=True) for f in (given.seqlens, given.seq_offsets) if f]
+        if spans and all(span is not None for span in spans):
+            _check_spans(what, size, *spans)
 
 
-def _check_spans(what: str, size: int, lengths: Array = None, offsets: Array = None) -> None:
-    if lengths is None:
-        return
-    lengths = np.asarray(lengths)
+def _check_spans(what: str, size: int, lengths: Array, offsets: Array = None) -> None:
     if offsets is None:
         if ((lengths < 0) | (lengths > size)).any():
             raise ValueError(f"seqlens must be from 0 to the {size} {what}; got {lengths.tolist()}")
         return
-    offsets = np.asarray(offsets)
     starts, limits = offsets[:, :-1], np.where(offsets < 0, size, np.minimum(offsets, size))[:, 1:]
     if ((lengths > 0) & ((starts < 0) | (starts + lengths > limits))).any():
         raise ValueError(

@@ -6,12 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from narrowcast.jax import _partition
-from narrowcast.jax._host import HOST, JaxHost, device_of
+from narrowcast.jax._host import HOST, JaxHost
 from narrowcast.jax._mesh import token_axes
+from narrowcast.jax._readable import read
 from narrowcast_backends.dispatch import Device
 from narrowcast_core.checks import UnsupportedError, check_flag
 from narrowcast_core.host import Array, Arrays
@@ -104,9 +104,8 @@ def parallel_cross_entropy(
     x, target = jnp.asarray(inp), jnp.asarray(target)
     objective = objective_of(HOST, x, shards, label_smoothing, ignore_idx)
     target = targets_for(HOST, x, target)
-    traced = isinstance(target, jax.core.Tracer)
-    if not traced and target.is_fully_addressable and device_of(target).kind == "cpu":
-        check_targets(objective, np.asarray(target))
+    if (known := read(target)) is not None:
+        check_targets(objective, known)
     first = None if axis_name is None else first_word(lax.axis_index(axis_name), x)
     x = _partition.alike(x, first, target)
     loss = _loss(objective, axis_name, x, first, target)[0]

@@ -4,13 +4,10 @@ Values that the host holds are checked. A token that a wrong traced one leaves w
 back as NaN. Under `shard_map` each device sorts its own tokens; otherwise all are sorted together.
 """
 
-from typing import Any
-
-import jax
 import jax.numpy as jnp
-import numpy as np
 
-from narrowcast.jax._host import HOST, device_of
+from narrowcast.jax._host import HOST
+from narrowcast.jax._readable import read
 from narrowcast.jax._routing import collect, room, spread
 from narrowcast_core.host import Array
 from narrowcast_core.layers import routing
@@ -27,15 +24,6 @@ def _rows(name: str, x: Array) -> Array:
     if (x := jnp.asarray(x)).ndim < 2:
         raise ValueError(f"{name} must be [..., tokens, n]; got shape {x.shape}")
     return x.reshape(as_matrix(x.shape))
-
-
-def _read(x: Any) -> Any:
-    """Its values, if that needs no wait."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(x)):
-        return None
-    if isinstance(x, jax.Array) and not (x.is_fully_addressable and device_of(x).kind == "cpu"):
-        return None
-    return np.asarray(x)
 
 
 def token_dispatch(
@@ -58,7 +46,7 @@ def token_dispatch(
     """
     rows = routing.whole_number("num_out_tokens", num_out_tokens, 0)
     slots, counts = routing.sort_mask(HOST, _rows("routing_map", routing_map))
-    if (known := _read(counts)) is not None:
+    if (known := read(counts)) is not None:
         routing.check_room(int(known.sum()), rows)
     offsets = None
     if align_size is not None:
@@ -83,7 +71,7 @@ def token_combine(
     slots = slots[:, None] if slots.ndim == 1 else slots
     slots = routing.shifted(HOST, slots, None if pad_offsets is None else jnp.asarray(pad_offsets))
     out = collect(inp, slots, _rows("merging_probs", merging_probs))[0]
-    if (known := _read(slots)) is not None:
+    if (known := read(slots)) is not None:
         routing.check_rows(int(known.max(initial=-1)) + 1, len(inp))
     return out
 
@@ -98,6 +86,6 @@ def sort_chunks_by_index(
     """
     inp, given = _rows("inp", inp), (split_sizes, sorted_indices)
     (sources,) = HOST.run(SortChunks(), *map(jnp.asarray, given), room(len(inp)))
-    sizes, order = (None if x is None else x.tolist() for x in map(_read, given))
+    sizes, order = (None if x is None else x.tolist() for x in map(read, given))
     routing.check_chunks(sizes, order, len(inp))
     return collect(inp, sources)[0], owners(HOST, sources, len(inp))

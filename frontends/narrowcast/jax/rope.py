@@ -1,10 +1,10 @@
 """The rotary position embedding."""
 
-import jax
 import jax.numpy as jnp
 
 from narrowcast.jax import _partition
-from narrowcast.jax._host import HOST, device_of
+from narrowcast.jax._host import HOST
+from narrowcast.jax._readable import read
 from narrowcast_core.host import Array
 from narrowcast_core.layers.rope import Positions
 from narrowcast_core.ops.rope import Rope
@@ -34,8 +34,7 @@ def apply_rotary_pos_emb(
     given = [None if x is None else jnp.asarray(x) for x in (start_positions, cu_seqlens)]
     positions = Positions(tensor_format, *given)
     positions.check(HOST, t, freqs)
-    traced = any(isinstance(x, jax.core.Tracer) for x in given)
-    if positions.on_device and not traced and device_of(*given).kind == "cpu":
+    if positions.on_device and all(x is None or read(x) is not None for x in given):
         positions.check_values(t.shape, freqs.shape[0])
 
     # The plain form: XLA fuses it with the slices of a projection, which a kernel needs copied.

@@ -70,10 +70,7 @@ class Module(nnx.Module, Layer):
         super().__init__(*map(_hashable, arguments), **options)
         self.dtype, self.deterministic = dtype, False
         parts, stream = self._parts(*widths), self._dropout_stream()
-        if not isinstance(rngs, nnx.Rngs):
-            if parts or stream or rngs is not None:
-                raise TypeError(f"{type(self).__name__} needs rngs=nnx.Rngs(...); got {rngs!r}")
-            rngs = nnx.Rngs()
+        rngs = self._checked_rngs(rngs) if parts or stream or rngs is not None else nnx.Rngs()
         for name, part in parts.items():
             if isinstance(part, Child):
                 held = part.module(Module)._with_widths(
@@ -86,10 +83,15 @@ class Module(nnx.Module, Layer):
             self.dropout_rngs = rngs[stream].fork()
         self._add_state(rngs)
         # Initialisers are often closures, which would make equal layers unequal to `jit`.
-        for name in [
-            name for name in options if name.endswith("_init") and callable(options[name])
-        ]:
-            delattr(self, name)
+        given = inspect.signature(super().__init__).bind(*arguments, **options).arguments
+        for name, value in given.items():
+            if name.endswith("_init") and callable(value):
+                delattr(self, name)
+
+    def _checked_rngs(self, rngs: object) -> nnx.Rngs:
+        if not isinstance(rngs, nnx.Rngs):
+            raise TypeError(f"{type(self).__name__} needs rngs=nnx.Rngs(...); got {rngs!r}")
+        return rngs
 
     def _add_state(self, rngs: nnx.Rngs) -> None:
         """What the products need, whichever recipe they may meet."""

@@ -43,6 +43,7 @@ class Linear(Module):
     ) -> None:
         check_size("in_features", in_features)
         check_size("out_features", out_features)
+        self._checked_rngs(rngs)
         self.in_features, self.out_features, self.dtype = in_features, out_features, dtype
         kernel = kernel_init(rngs.params(), (in_features, out_features), param_dtype)
         self.kernel = nnx.Param(kernel, **(kernel_metadata or {}))
