@@ -23,9 +23,6 @@ class BaseAdvisor(Session):
     Args:
         recipes: the most wanted first, which is usually the fastest.
         emulate: allows recipes that are not native on this GPU, which otherwise raise.
-
-    Attributes:
-        errors: by layer and product, a relative error for each recipe.
     """
 
     def __init__(self, recipes: Sequence[Recipe], *, emulate: bool = False) -> None:
@@ -62,6 +59,7 @@ class BaseAdvisor(Session):
 
     @property
     def errors(self) -> dict[str, dict[str, tuple[float, ...]]]:
+        """By layer and product, a relative error for each recipe."""
         if not self._totals:
             raise RuntimeError("no layer has been measured; run a step inside the Advisor first")
         found: dict[str, dict[str, tuple[float, ...]]] = {}

@@ -48,6 +48,7 @@ class CollectiveOpSet:
 
     @staticmethod
     def create(forward_collective_op: CollectiveOp, *, chunks: int = 4) -> "CollectiveOpSet":
+        """The set for a product whose forward pass overlaps this collective."""
         return CollectiveOpSet(forward_collective_op, chunks)
 
 

@@ -50,14 +50,17 @@ class QuantizerSet:
 
     @property
     def x(self) -> _Quantizer | None:
+        """The input's delayed state."""
         return self._quantizer("x")
 
     @property
     def kernel(self) -> _Quantizer | None:
+        """The kernel's delayed state."""
         return self._quantizer("kernel")
 
     @property
     def dgrad(self) -> _Quantizer | None:
+        """The delayed state of the result's gradient."""
         return self._quantizer("grad")
 
 
@@ -66,6 +69,8 @@ noop_quantizer_set = QuantizerSet(None, None)
 
 
 class QuantizerFactory:
+    """Makes the quantizer sets that the functional layers take."""
+
     @staticmethod
     def create_set(
         *,
@@ -92,6 +97,8 @@ class QuantizerFactory:
 
 
 class ScalingMode(enum.Enum):
+    """Transformer Engine's names for kinds of recipe, for `is_scaling_mode_supported`."""
+
     NO_SCALING = enum.auto()
     DELAYED_TENSOR_SCALING = enum.auto()
     CURRENT_TENSOR_SCALING = enum.auto()
@@ -112,6 +119,7 @@ def is_scaling_mode_supported(scaling_mode: ScalingMode) -> tuple[bool, str]:
 def is_fp8_available(
     scaling_mode: ScalingMode = ScalingMode.DELAYED_TENSOR_SCALING,
 ) -> tuple[bool, str]:
+    """The older spelling of `is_scaling_mode_supported`."""
     return is_scaling_mode_supported(scaling_mode)
 
 

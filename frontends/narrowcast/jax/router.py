@@ -15,6 +15,8 @@ __all__ = ["ScoreFunction", "fused_moe_aux_loss", "fused_topk_with_score_functio
 
 
 class ScoreFunction(enum.Enum):
+    """How a router turns logits into scores."""
+
     SOFTMAX = "softmax"
     SIGMOID = "sigmoid"
     SQRTSOFTPLUS = "sqrtsoftplus"

@@ -92,6 +92,7 @@ class DenseGeneral(Layer):
         return {"kernel": len(as_tuple(self.axis))}
 
     def __call__(self, inputs: Array) -> Array:
+        """The input's other axes, in order, and then `features`."""
         x, axes = self._operand(inputs), as_tuple(self.axis)
         if not all(-x.ndim <= axis < x.ndim for axis in axes):
             raise ValueError(f"axis={self.axis} is out of range for an input of shape {x.shape}")

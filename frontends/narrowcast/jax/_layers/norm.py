@@ -63,6 +63,7 @@ class LayerNorm(Layer):
         return _norm_parts(self, width, self.bias_init, self.bias_axes)
 
     def __call__(self, x: Array) -> Array:
+        """The norm of `x`, in its shape."""
         x = self._input(x)
         own = self._bind(self._parts(_width(x)))
         norm = self.layernorm_type, self.zero_centered_gamma, self.epsilon
@@ -165,6 +166,7 @@ class LayerNormDenseGeneral(Normed, _Features):
         return {"kernel": 1}
 
     def __call__(self, inputs: Array) -> tuple[Array, Array]:
+        """The result, and the norm's if `return_layernorm_output`, or else None."""
         x, own, norm = self._begin(inputs, self.axis)
         result = layernorm_dense(
             x,
