@@ -57,6 +57,7 @@ from narrowcast_core.ops.prologue import (
     Stacked,
 )
 from narrowcast_core.ops.quantize import KEY, Quantize
+from narrowcast_core.ops.quantize_both import QuantizeBoth
 from narrowcast_core.ops.rescale import Rescale
 from narrowcast_core.ops.rope import Packing, Rope
 from narrowcast_core.ops.sort import SortByExpert, SortChunks
@@ -137,7 +138,7 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     """Each recipe's ops. The usual ones reach every branch of every kernel between them."""
     usual = {
         "delayed": ("swiglu gradient", "fprop"),
-        "current": ("stacked", "dgrad"),
+        "current": ("stacked", "both", "dgrad"),
         "row": ("norm",),
         "block": ("x", "w", "fprop", "dequantize", "decode", "transpose"),
         "mxfp8": ("gelu",),
@@ -153,6 +154,11 @@ def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
         for role, (slot, prologue, (first, *rest), options) in _FUSED.items():
             op = Quantize(*plan.pairs()[slot], slot, prologue, **options)
             ops[role] = op, (first, STATE, KEY, None, None, *rest)
+        if fprop.lhs.plain_tensor:
+            both = QuantizeBoth(
+                dgrad.lhs, None, GRAD, ActivationGradient(_SWIGLU), activated=wgrad.rhs
+            )
+            ops["both"] = both, (GATED, STATE, KEY, None, Spec((1, 1), "float32"), MATRIX)
         for role, product in ("fprop", fprop), ("dgrad", dgrad), ("wgrad", wgrad):
             sides = *product.lhs.stored(SIZE, SIZE), *product.rhs.stored(SIZE, SIZE)
             bias = Spec((SIZE,), "bfloat16") if role == "fprop" else None
@@ -286,12 +292,12 @@ def _wanted(op: Op, kernel: str, target: Target) -> list[str]:
         return [_for(_WIDE_LOAD, arch), _for(_DIVISION, arch)]
     if kernel == "dequantize_kernel":
         return [_for(_WIDE_STORE, arch)]
-    if kernel != "quantize_kernel" or not isinstance(op, Quantize) or not op.casts:
+    if not kernel.startswith("quantize_") or not isinstance(op, Quantize) or not op.casts:
         return []
     cast = op.casts[0]
     patterns = [_for(_WIDE_LOAD, arch)]
     patterns += [] if cast.packed else [_for(_WIDE_STORE, arch)]
-    patterns += [] if cast.byte_scales else [_for(_DIVISION, arch)]
+    patterns += [] if cast.byte_scales or cast.scale == "pow2" else [_for(_DIVISION, arch)]
     converts = cast.format in target.converts and not cast.stochastic
     return patterns + ([_for(_CONVERSION, arch)[cast.format]] if converts else [])
 

@@ -19,6 +19,7 @@ from narrowcast_backends.kernels import (
     norm,
     permute,
     quantize,
+    quantize_both,
     rescale,
     rope,
     row_dots,
@@ -48,6 +49,7 @@ from narrowcast_core.ops.norm import Normalize, NormGradient
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.permute import Collect, Spread
 from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.quantize_both import QuantizeBoth
 from narrowcast_core.ops.rescale import Rescale
 from narrowcast_core.ops.rope import Rope
 from narrowcast_core.ops.row_dots import RowDots
@@ -69,6 +71,7 @@ KERNELS: Mapping[type[Op], Callable[[Any, Specs, Target], Program]] = {
     Normalize: norm.lower,
     NormGradient: norm.lower_gradient,
     Quantize: quantize.lower,
+    QuantizeBoth: quantize_both.lower,
     Dequantize: dequantize.lower,
     GroupedDequantize: codes.lower_dequantize,
     GroupedMatmul: products.lower,

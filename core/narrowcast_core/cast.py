@@ -120,6 +120,11 @@ class Cast:
         """Whether the transpose of a copy is a copy of the transpose, with scales laid alike."""
         return self.block[0] == self.block[1] != 1 and not self.hadamard
 
+    @property
+    def plain_tensor(self) -> bool:
+        """FP8 under one scale, rounded to the nearest: a code does not depend on where it lies."""
+        return self.block == (0, 0) and not (self.hadamard or self.packed or self.stochastic)
+
     def storage(self, ignored_suffix: str = "") -> tuple[object, ...]:
         """All that the meaning of stored arrays depends on, as against how they were chosen."""
         rule = "fp32" if not self.byte_scales else "e8m0" if self.scale in MX_RULES else self.scale

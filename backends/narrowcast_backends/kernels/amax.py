@@ -12,6 +12,7 @@ from narrowcast_backends.target import Target, Tile
 from narrowcast_core.cast import Cast, cdiv
 from narrowcast_core.host import Arrays, Host, Spec, Specs
 from narrowcast_core.ops.amax import Amax, carries_nan
+from narrowcast_core.ops.prologue import Activated, Normalized
 
 PARTIALS = 512
 """Programs that share a tensor. Each leaves its own maximum, so nothing is zeroed or atomic."""
@@ -73,14 +74,21 @@ def amax_kernel(
     x: tl.tensor, x1: tl.tensor, x2: tl.tensor, x3: tl.tensor, out: tl.tensor, out_t: tl.tensor,
     rows: tl.tensor, cols: tl.tensor, half: tl.tensor, size: tl.tensor, size_t: tl.tensor,
     FORMULA: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr,
-    ROWS: tl.constexpr, COLS: tl.constexpr,
+    PAIRED: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
 ) -> None:  # fmt: skip
+    """If `PAIRED`, each tile of a gated activation gives both halves of its gradient."""
     best, best_t = tl.zeros([ROWS, COLS], tl.float32), tl.zeros([COLS, ROWS], tl.float32)
+    if PAIRED:
+        cols = half
     count = tl.cdiv(rows, ROWS) * tl.cdiv(cols, COLS)
     for tile in range(tl.program_id(0), count, tl.num_programs(0)):
         top, left = tiles.corner(tile, cols, ROWS, COLS)
         r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
-        v = prologue.load(x, x1, x2, x3, r, c, rows, cols, half, FORMULA)
+        if PAIRED:
+            v, other = prologue.load_both(x, x1, r, c, rows, half, FORMULA)[1]
+            best = gather(best, other, out, r, c, size, FIRST)
+        else:
+            v = prologue.load(x, x1, x2, x3, r, c, rows, cols, half, FORMULA)
         if FIRST is not None:
             best = gather(best, v, out, r, c, size, FIRST)
         if SECOND is not None:
@@ -119,6 +127,8 @@ def stage(op: Amax, target: Target) -> tuple[Reduction | None, Reduction | None,
     plain = not any(how and (how.by_line or how.hadamard) for how in (first, second))
     shared = plain and first == second
     tile = target.tiles.amax if plain else target.tiles.quantize_heavy
+    if plain and isinstance(op.prologue, Activated | Normalized):
+        tile = tile._replace(rows=tile.rows // 2)  # So that all the programs are resident at once.
     return first, None if shared else second, shared, tile
 
 
@@ -128,7 +138,9 @@ def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> li
     first, second, shared, tile = stage(op, target)
     if first is None and second is None:
         return [None, None]
-    programs = min(tiles.count(rows, cols, tile), PARTIALS)
+    whole = first and not (first.by_line or first.hadamard) and second is None
+    paired = bool(whole and x.is_gated_gradient)
+    programs = min(tiles.count(rows, cols // (1 + paired), tile), PARTIALS)
 
     def allocate(how: Reduction | None, spec: Spec | None) -> tuple[Buffer | None, int]:
         """The buffer, and how many maxima in it must start at zero."""
@@ -141,7 +153,8 @@ def append(program: Program, op: Amax, x: prologue.Source, target: Target) -> li
     sizes = {"size": size, "size_t": size_t}
     append_zeros(program, (out, size), (out_t, size_t))
     buffers = {"out": out, "out_t": out_t}
-    constants = {"FIRST": first, "SECOND": second, "ROWS": tile.rows, "COLS": tile.cols}
+    constants = {"FIRST": first, "SECOND": second, "PAIRED": paired}
+    sizes |= {"ROWS": tile.rows, "COLS": tile.cols}
     program.launch(amax_kernel, programs, tile, **x.arguments, **buffers, **sizes, **constants)
     return [out, out if shared else out_t]
 

@@ -1,4 +1,4 @@
-"""Reads a tile through a prologue. Every kernel that takes one calls `load`, and nothing else."""
+"""Reads a tile through a prologue. Every kernel that takes one calls `load` or `load_both`."""
 
 import itertools
 from collections.abc import Sequence
@@ -43,6 +43,11 @@ class Source(NamedTuple):
     spec: Spec
     arguments: dict[str, Any]
     """Those of `load`, for a kernel to pass on."""
+
+    @property
+    def is_gated_gradient(self) -> bool:
+        """And has no factors for its rows, which `load_both` does not take."""
+        return bool(self.arguments["half"] and self.arguments["x1"] and not self.arguments["x2"])
 
     @staticmethod
     def of(prologue: Prologue, buffers: Sequence[Buffer | None]) -> "Source":
@@ -110,44 +115,63 @@ def _below(
 
 
 @triton.jit
-def _branches(
-    h: tl.tensor, r: tl.tensor, j: tl.tensor, inside: tl.tensor, half: tl.tensor
-) -> tl.tuple:
-    pointers = h + r.to(tl.int64)[:, None] * half * 2 + j[None, :]
-    first, second = tl.load(pointers, inside, 0.0), tl.load(pointers + half, inside, 0.0)
-    return first.to(tl.float32), second.to(tl.float32)
+def _activate(
+    h: tl.tensor, r: tl.tensor, j: tl.tensor, inside: tl.tensor, width: tl.tensor,
+    FORMULA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Columns `j` of the activation, which is so wide, and its slope along each branch."""
+    FIRST: tl.constexpr = FORMULA.prologue.activation.first
+    SECOND: tl.constexpr = FORMULA.prologue.activation.second
+    pointers = h + r.to(tl.int64)[:, None] * width * (1 if SECOND is None else 2) + j[None, :]
+    value, slope = curve(tl.load(pointers, inside, 0.0).to(tl.float32), FIRST)
+    if SECOND is None:
+        slopes = (slope,)
+    else:
+        b, b_slope = curve(tl.load(pointers + width, inside, 0.0).to(tl.float32), SECOND)
+        value, slopes = value * b, (slope * b, b_slope * value)
+    return value, slopes
 
 
 @triton.jit
-def _activate(
+def _activated(
     h: tl.tensor, g: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, cols: tl.tensor,
     half: tl.tensor, FORMULA: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The activation of `h` or, given the gradient `g` of that, the gradient of `h`."""
-    FIRST: tl.constexpr = FORMULA.prologue.activation.first
-    SECOND: tl.constexpr = FORMULA.prologue.activation.second
-    inside = tiles.inside(r, c, rows, cols)
-    if SECOND is None:
-        v, slope = curve(tiles.load_wide(h, r, c, rows, cols), FIRST)
-        if g is not None:
-            v = tiles.load_wide(g, r, c, rows, cols) * slope
-    else:
+    inside, j, width = tiles.inside(r, c, rows, cols), c, cols
+    if half is not None and g is not None:
         # Both halves of the gradient read the same values. Their tiles run together, so the
         # second read comes from the cache.
-        j = c
-        if g is not None:
-            j = c - tl.where(c < half, 0, half)
-            if FORMULA.aligned:  # Triton 3.9 cannot tell, and would load one value at a time.
-                j = tl.max_contiguous(tl.multiple_of(j, 16), 16)
-        left, right = _branches(h, r, j, inside, half)
-        a, a_slope = curve(left, FIRST)
-        b, b_slope = curve(right, SECOND)
-        if g is None:
-            v = a * b
-        else:
-            v = tl.load(tiles.address(g, r, j, rows, half)[0], inside, 0.0).to(tl.float32)
-            v *= tl.where((c < half)[None, :], a_slope * b, b_slope * a)
+        j, width = c - tl.where(c < half, 0, half), half
+        if FORMULA.aligned:  # Triton 3.9 cannot tell, and would load one value at a time.
+            j = tl.max_contiguous(tl.multiple_of(j, 16), 16)
+    v, slopes = _activate(h, r, j, inside, width, FORMULA)
+    if g is not None:
+        v = tl.load(tiles.address(g, r, j, rows, width)[0], inside, 0.0).to(tl.float32)
+        v *= slopes[0] if half is None else tl.where((c < half)[None, :], slopes[0], slopes[1])
     return v
+
+
+@triton.jit
+def _rounded(v: tl.tensor, inside: tl.tensor, FORMULA: tl.constexpr) -> tl.tensor:
+    if not FORMULA.keeps_zero:
+        v = tl.where(inside, v, 0.0)
+    return v.to(FORMULA.dtype).to(tl.float32)
+
+
+@triton.jit
+def load_both(
+    h: tl.tensor, g: tl.tensor, r: tl.tensor, c: tl.tensor, rows: tl.tensor, width: tl.tensor,
+    FORMULA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """As `load` gives them: a tile of an activation, and that of each branch's gradient."""
+    inside = tiles.inside(r, c, rows, width)
+    value, slopes = _activate(h, r, c, inside, width, FORMULA)
+    grad = tiles.load_wide(g, r, c, rows, width)
+    gradients = (_rounded(grad * slopes[0], inside, FORMULA),)
+    if len(slopes) == 2:
+        gradients = gradients[0], _rounded(grad * slopes[1], inside, FORMULA)
+    return _rounded(value, inside, FORMULA), gradients
 
 
 @triton.jit
@@ -172,10 +196,8 @@ def load(
             v = standardize(tiles.load_wide(x, r, c, rows, cols), x1, r, rows, NORM)[0]
             v = affine(v, x2, x3, c, cols, NORM)
         else:
-            v = _activate(x, x1, r, c, rows, cols, half, FORMULA)
+            v = _activated(x, x1, r, c, rows, cols, half, FORMULA)
             if x2 is not None:
                 v *= tl.load(x2 + r, r < rows, 0.0).to(tl.float32)[:, None]
-        if not FORMULA.keeps_zero:
-            v = tl.where(tiles.inside(r, c, rows, cols), v, 0.0)
-        v = v.to(FORMULA.dtype).to(tl.float32)
+        v = _rounded(v, tiles.inside(r, c, rows, cols), FORMULA)
     return v

@@ -160,6 +160,19 @@ def _leave_note(
 
 
 @triton.jit
+def finite_size(v: tl.tensor) -> tl.tensor:
+    """An infinity becomes NaN, which maxima skip."""
+    return tl.abs(tl.fma(v, 0.0, v))
+
+
+@triton.jit
+def record(row: tl.tensor, sizes: tl.tensor) -> None:
+    """Raises the amax in a row of delayed state."""
+    seen = tl.maximum(tl.max(sizes), 0.0)
+    tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
+
+
+@triton.jit
 def write(
     v: tl.tensor, top: tl.tensor, left: tl.tensor, rows: tl.tensor, cols: tl.tensor,
     row: tl.tensor, key: tl.tensor, origin: tl.tensor,
@@ -195,8 +208,7 @@ def write(
     elif scale_t is not None:
         _leave_note(scale_t, row, found_t, partials, left, top, c, r, stride_t, SECOND)
     if row is not None:
-        seen = tl.maximum(tl.max(tl.abs(tl.fma(v, 0.0, v))), 0.0)  # Maxima skip NaN.
-        tl.atomic_max((row + AMAX).to(tl.pointer_type(tl.int32)), as_bits(seen), sem="relaxed")
+        record(row, finite_size(v))
 
 
 @triton.jit

@@ -28,6 +28,20 @@ def _fit(amax: tl.tensor, TOP: tl.constexpr, LIMIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _fit_power(amax: tl.tensor, TOP: tl.constexpr, LIMIT: tl.constexpr) -> tl.tuple:
+    """`_fit`, rounded down to a power of two, and its reciprocal, with no division.
+
+    Subtracting two floats' bits subtracts their exponents, and borrows one just when the quotient
+    of their mantissas is below 1. No such quotient is close enough to round up to 1.
+    """
+    gap = as_bits(tl.full([], TOP, tl.float32)) - as_bits(amax)
+    limit = as_bits(tl.full([], LIMIT, tl.float32))
+    bits = tl.where(gap < 0x40000000, tl.minimum(gap, 0x40000000) + 0x3F800000, limit)
+    bits = tl.where((amax > 0) & (amax < float("inf")), bits & 0x7F800000, 0x3F800000)
+    return as_float(bits), as_float(tl.maximum(0x7F000000 - bits, 0x400000))
+
+
+@triton.jit
 def current_multiplier(row: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
     s, fitted = tl.load(row + MULTIPLIER), tl.load(row + FITTED)
     return tl.where(fitted > 0, tl.minimum(s * divide(TOP, fitted), FP32_MAX), s)
@@ -63,10 +77,11 @@ def from_amax(
             byte = tl.where(amax < float("inf"), byte, 0xFF)
         scale = byte.to(tl.uint8)
     else:
-        s = _fit(amax, CAST.element.max, LIMIT)
         if CAST.scale == "pow2":
-            s = as_float(as_bits(s) & 0x7F800000)
-        scale = divide(1.0, s)
+            s, scale = _fit_power(amax, CAST.element.max, LIMIT)
+        else:
+            s = _fit(amax, CAST.element.max, LIMIT)
+            scale = divide(1.0, s)
         if CAST.packed:
             scale = tl.where(amax < float("inf"), scale, float("nan"))
     return s, scale

@@ -11,7 +11,8 @@ from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from narrowcast_core.host import Array, Arrays, Host
-from narrowcast_core.layers.linear import CODES, Linear
+from narrowcast_core.layers.joint import Joint
+from narrowcast_core.layers.linear import CODES, Gradient, Linear
 from narrowcast_core.layers.operands import Copies, Held
 from narrowcast_core.layers.parallel import ROW, Parallel, Split
 from narrowcast_core.numerics.activations import Activation
@@ -52,6 +53,7 @@ class Form(NamedTuple):
         held: for each of `HOLDABLE`, how it arrives if that is as codes. A held input has no norm
             and no residual, and a held weight no parts.
         split: how devices share the layer. The operands are then this device's shards.
+        partitioned: a compiler splits each op over devices, and may turn a copy to spare a gather.
     """
 
     norm: Norm | None = None
@@ -65,6 +67,7 @@ class Form(NamedTuple):
     keep_weight: bool = False
     postponed: bool = False
     turned: bool = False
+    partitioned: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -230,19 +233,13 @@ class Fused(Value):
         into: Arrays = (None, None),
     ) -> tuple[Arrays, Array]:
         """The gradients and the state. `features` and `into` have an entry for each product."""
-        first, *rest = self._products
-        source: Arrays = (g,)
+        first = self._products[0]
         dw2 = db2 = dgain = dshift = None
-        for second in rest:
-            codes, (h, w2), saved = saved[:CODES], saved[CODES : CODES + 2], saved[CODES + 2 :]
-            taken, state = second.take_gradient(host, source, state, key)
-            da, dw2, db2 = second.backward(
-                host, taken, (h,), (w2,), codes, features[1], key, into[1]
-            )
-            source = h, da
-            del taken, da
-        taken, state = first.take_gradient(host, source, state, key)
-        del source  # This is where memory peaks.
+        if self.form.activation:
+            own, saved = saved[: CODES + 2], saved[CODES + 2 :]
+            taken, dw2, db2, state = self._through(host, g, own, features[1], state, key, into[1])
+        else:
+            taken, state = first.take_gradient(host, (g,), state, key)
         end = CODES + (4 if self.form.norm else 1)
         codes, x, w = saved[:CODES], saved[CODES:end], saved[end:]
         dx, dw, db = first.backward(host, taken, x, w, codes, features[0], key, into[0])
@@ -253,6 +250,33 @@ class Fused(Value):
         elif residual is not None:
             dx = host.run(_ADD, dx, residual)[0]
         return (dx, dw, db, dw2, db2, dgain, dshift), state
+
+    @functools.cached_property
+    def _joint(self) -> Joint | None:
+        (first, second), activation = self._products, self.form.activation
+        if activation is None or self.form.partitioned:
+            return None
+        return Joint.of(first, second, activation.branches)
+
+    def _through(
+        self, host: Host, g: Array, saved: Arrays, width: int, state: Array, key: Array, into: Array
+    ) -> tuple[Gradient, Array, Array, Array]:
+        """Back through the second product and the activation, which is where memory peaks.
+
+        Gives the gradient of the first product's output, dw2, db2 and the state.
+        """
+        (first, second), codes, (h, w2) = self._products, saved[:CODES], saved[CODES:]
+        outer, state = second.take_gradient(host, (g,), state, key)
+        # A product that is split, or watched, must see each of its own steps.
+        if type(first) is Linear and self._joint:
+            da = second.to_input(host, outer, (w2,), codes, width, key)
+            inner, a, state = self._joint(host, h, da, codes[1], width, state, key)
+            del da
+            return inner, second.to_weight(host, outer, a, into), outer.db, state
+        da, dw2, db2 = second.backward(host, outer, (h,), (w2,), codes, width, key, into)
+        del outer
+        inner, state = first.take_gradient(host, (h, da), state, key)
+        return inner, dw2, db2, state
 
 
 def _if(needed: object, *arrays: Array) -> Arrays:

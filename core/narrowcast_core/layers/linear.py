@@ -5,6 +5,7 @@ instead be held as codes.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -31,10 +32,14 @@ class Gradient(NamedTuple):
     db: Array
     shape: tuple[int, int] = 0, 0
     """Known only where it is split over devices."""
+    turn: Callable[[Arrays], Arrays] | None = None
+    """Makes the second copy from the first, if that has been left until it is needed."""
 
     def side(self, quantized: bool, copy: int) -> Arrays:
         """As an operand: that copy's codes and scales or, alone, its values."""
-        return self.copies[copy] if quantized else (self.values,)
+        if not quantized:
+            return (self.values,)
+        return self.turn(self.copies.rows) if copy and self.turn else self.copies[copy]
 
 
 @dataclass(frozen=True)
@@ -222,12 +227,20 @@ class Linear(Products):
         """dx, dw and db. `features` is the input's width; dw includes any `into`."""
         dx = dw = None
         if self.dx:
-            times = self._input_gradient(host, w, saved[3:], features, key)
-            dx = times(g.side(bool(self._dgrad), 0))
+            dx = self.to_input(host, g, w, saved, features, key)
         if self.dw:
-            x = self._saved_input(host, x, saved[:3], features, key)
-            dw = self._weight_gradient(host, g.side(bool(self._wgrad), 1), x, into)
+            dw = self.to_weight(host, g, self._saved_input(host, x, saved[:3], features, key), into)
         return dx, dw, g.db
+
+    def to_input(
+        self, host: Host, g: Gradient, w: Arrays, saved: Arrays, features: int, key: Array
+    ) -> Array:
+        times = self._input_gradient(host, w, saved[3:], features, key)
+        return times(g.side(bool(self._dgrad), 0))
+
+    def to_weight(self, host: Host, g: Gradient, x: Arrays, into: Array) -> Array:
+        """`x` is the input as that product reads it."""
+        return self._weight_gradient(host, g.side(bool(self._wgrad), 1), x, into)
 
     def _input_gradient(
         self, host: Host, w: Arrays, saved: Arrays, features: int, key: Array

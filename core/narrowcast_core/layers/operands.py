@@ -48,9 +48,7 @@ class Held(NamedTuple):
 
 
 def _turns(first: Cast | None, second: Cast | None) -> bool:
-    if second is None or first not in (None, second):
-        return False
-    return second.block == (0, 0) and second.mirrors and not (second.packed or second.stochastic)
+    return second is not None and first in (None, second) and second.plain_tensor
 
 
 def _unvouched(cast: Cast | None) -> Cast | None:

@@ -191,7 +191,7 @@ class Parallel(Linear):
                 rhs = (self._restore(host, INPUT, x, whole.rows(), features),)
             else:
                 rhs = (whole.values(),)
-            dw = self._weight_gradient(host, g.side(bool(self._wgrad), 1), rhs, into)
+            dw = self.to_weight(host, g, rhs, into)
         return dx() if dx else None, dw, g.db
 
     def _gather_input(self, host: Host, x: Arrays, saved: Arrays, g: Gradient, key: Array) -> Whole:

@@ -100,8 +100,9 @@ def run(site: Site, operands: Arrays, states: Any, seed: Array) -> Array:
     """Of operands in their `Placement`'s shapes. `states` have been through `shared`."""
     operands = _partition.alike(operands, seed)
     held = tuple(_vjp.held(operands[i], features=int(i == X)) for i in HOLDABLE)
+    form = site.form._replace(input_major=True, held=held, partitioned=site.placement.on_mesh)
     return (_jitted if _manual.is_eager() else _layer)(
-        site._replace(form=site.form._replace(input_major=True, held=held)),
+        site._replace(form=form),
         tuple(map(_vjp.differentiable, operands)),
         tuple(state for state in states if state is not None),
         seed,

@@ -88,9 +88,12 @@ class Placement(NamedTuple):
 
         return tuple(None if x is None else fold(x, s) for x, s in zip(codes, labels, strict=True))
 
+    @property
+    def on_mesh(self) -> bool:
+        return bool(self.folds or self.spreads)
+
     def host(self, dispatcher: Dispatcher, device: Device) -> JaxHost:
-        on_mesh = self.folds or self.spreads
-        return _MeshHost(dispatcher, device, self) if on_mesh else JaxHost(dispatcher, device)
+        return _MeshHost(dispatcher, device, self) if self.on_mesh else JaxHost(dispatcher, device)
 
 
 def has_mesh(operands: Any) -> bool:

@@ -30,6 +30,7 @@ from narrowcast_core.ops.dequantize import Dequantize
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.op import Op
 from narrowcast_core.ops.quantize import STATE, SUMS, Quantize
+from narrowcast_core.ops.quantize_both import QuantizeBoth
 from narrowcast_core.ops.transpose import Transpose
 from narrowcast_core.ops.update_scales import UpdateScales
 from narrowcast_core.plan import Plan, Product, Recipe
@@ -164,6 +165,18 @@ class Suite:
         fault = self._compare(tuple(got[: STATE + 1]), want[: STATE + 1], 0)
         return fault or self._compare((got[SUMS],), (sums,), fused_cases.TOLERANCE["float32"])
 
+    def _joint(self, op: QuantizeBoth, specs: Specs) -> str | None:
+        """The codes are exactly those of the two ops that it stands for, as computed here."""
+        run, move = self._framework.HOST.run, self._framework.move
+        (h, g), (gradient, activation) = map(move, self._each(specs, odd=True)), op.parts
+        note = move(self._framework.array(np.full((1, 1), 20, np.float32), "float32"))
+        states = [move(self._state()) if op.delayed_max else None for _ in range(2)]
+        got = run(op, h, states[0], None, None, note, g)
+        want = list(run(gradient, h, states[1], None, None, None, g))
+        want[3:6] = run(activation, h, None, None, None, note)[3:6]
+        fault = self._compare(got[:SUMS], tuple(want[:SUMS]), 0)
+        return fault or self._compare(got[SUMS:], (want[SUMS],), fused_cases.TOLERANCE["float32"])
+
     def _update(self, rule: History) -> str | None:
         states = tuple(self._state(1500) * (i + 1) for i in range(3))
         op = UpdateScales(rule, (448.0, 448.0, 448.0))
@@ -277,6 +290,8 @@ class Suite:
             yield Case(name, partial(self._close, op, specs, fused_cases.TOLERANCE))
         for name, op, specs in fused_cases.fused(self._plans(RECIPES), *shapes):
             yield Case(name, partial(self._fusion, op, specs))
+        for name, both, specs in fused_cases.joint(self._plans(RECIPES), *shapes):
+            yield Case(name, partial(self._joint, both, specs))
 
     def __iter__(self) -> Iterator[Case]:
         yield from self._cast_cases()

@@ -21,6 +21,7 @@ from narrowcast_core.ops.prologue import (
     Stacked,
 )
 from narrowcast_core.ops.quantize import Quantize
+from narrowcast_core.ops.quantize_both import QuantizeBoth
 from narrowcast_core.plan import Plan
 
 TOLERANCE = {"float32": 1e-5, "float16": 3e-4, "bfloat16": 2e-3}
@@ -85,3 +86,20 @@ def fused(
         ):
             op = Quantize(*plan.pairs()[slot], slot, prologue, sums, deferred)
             yield f"quantize {name} through {type(prologue).__name__} {rows, cols}", op, specs
+
+
+def joint(
+    plans: Mapping[str, Plan], aligned: tuple[int, int], ragged: tuple[int, int]
+) -> Iterator[tuple[str, QuantizeBoth, Specs]]:
+    """An activation and its gradient from one read, under the plans that allow it."""
+    for name, function, shape, dtype in (
+        ("delayed", "swiglu", aligned, "bfloat16"),
+        ("delayed", "glu", ragged, "float16"),
+        ("current", "clamped_swiglu", ragged, "bfloat16"),
+        ("current", "gelu", ragged, "float32"),
+    ):
+        (_, activated), _, (gradient, _) = plans[name].pairs()
+        prologue, specs = _activation(function, *shape, dtype)[1]
+        assert activated
+        op = QuantizeBoth(gradient, None, GRAD, prologue, "float32", activated=activated)
+        yield f"quantize {name} {function} and its gradient {shape}", op, specs

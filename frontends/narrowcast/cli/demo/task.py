@@ -48,7 +48,7 @@ class Size:
 
 
 class Trainer(Protocol):
-    """Each framework's is made from a Size, a seed, a precision, a recipe or None, and `emulate`."""
+    """Made from a Size, a seed, a precision, a recipe or None, and `emulate`."""
 
     def step(self, batch: Any, step: int) -> float: ...
 
