@@ -77,6 +77,8 @@ MAX_STACK = 8
 """Bytes. With registers to spare, ptxas may still park one pair around its division routine."""
 MAX_CAPPED_STACK = 128
 """For a tile that caps its registers, trading a little stack for a second resident program."""
+MAX_STREAMING_REGISTERS = 128
+"""For a quantizer on Hopper. With more, no second program is resident to hide its loads."""
 
 _NORM, _SWIGLU = Norm(True, 1e-5), from_name("swiglu")
 _FUSED: dict[str, tuple[int, Prologue, Specs, dict[str, Any]]] = {
@@ -353,6 +355,9 @@ def _faults(op: Op, launch: Launch, target: Target) -> tuple[list[str], str]:
         faults.append(f"takes arguments of {sizes} bytes")
     if spills > (MAX_CAPPED_STACK if launch.kernel.registers else MAX_STACK):
         faults.append(f"spills {spills} bytes")
+    streams = isinstance(op, Quantize) and target.arch == "sm90"
+    if streams and registers > MAX_STREAMING_REGISTERS:
+        faults.append(f"takes {registers} registers")
     return faults, f"{registers} registers, {compiled.metadata.shared} bytes shared"
 
 

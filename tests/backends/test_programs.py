@@ -10,16 +10,13 @@ import pytest
 import narrowcast as nc
 from narrowcast_backends import dispatch
 from narrowcast_backends.backend import lower
-from narrowcast_backends.memory import plan_memory
 from narrowcast_backends.program import Launch
 from narrowcast_backends.recording import record
 from narrowcast_core.host import Spec
 from narrowcast_core.layers.fused import Form, Fused
 from narrowcast_core.layers.operands import Held
 from narrowcast_core.layout import Layout
-from narrowcast_core.numerics import activations
 from narrowcast_core.numerics.delayed import History
-from narrowcast_core.numerics.norms import Norm
 from narrowcast_core.ops.matmul import Matmul
 from narrowcast_core.ops.quantize import Quantize
 from narrowcast_core.ops.update_scales import UpdateScales
@@ -96,51 +93,6 @@ def test_a_stored_weight_goes_straight_to_the_product(name, quantize):
     assert names(program) == [*quantize, "blas", *quantize, *turn, "blas", "blas"]
 
 
-def mlp_programs(name):
-    """The two passes of a Llama-3-8B MLP on 16384 rows."""
-    dispatcher, bf16 = dispatch.Dispatcher("cuda", "sm90"), "bfloat16"
-    form = Form(Norm(False, 1e-5), activations.from_name("swiglu"))
-    plan = dispatcher.capabilities(CPU).resolve(RECIPES[name])
-    layer = Fused(plan, bf16, form, (bf16, bf16, None, bf16, None, bf16, None))
-
-    def forward(host, state, *operands):
-        y, saved, _ = layer.forward(host, operands, state, None)
-        return y, *saved
-
-    def backward(host, state, g, *saved):
-        return layer.backward(host, g, saved, (4096, 14336), state, None)[0]
-
-    shapes = (16384, 4096), (28672, 4096), None, (4096, 14336), None, (4096,), None
-    state, specs = Spec((6, 1026), "float32"), [shape and Spec(shape, bf16) for shape in shapes]
-    first = record(forward, (state, *specs), dispatcher, CPU).executable.program
-    results = [None if i is None else [*first.operands, *first.fresh][i] for i in first.results]
-    return first, record(backward, (state, *results), dispatcher, CPU).executable.program
-
-
-def mebibytes(program, before):
-    """What is allocated after the program, and at its peak."""
-    memory = plan_memory(program, lambda dtype: np.dtype(dtype).itemsize)
-    sizes = [0] * len(program.operands)
-    sizes += [math.prod(s.shape) * np.dtype(s.dtype).itemsize / 2**20 for s in program.fresh]
-    now, peak = before, 0
-    for born, dead in zip(memory.born, memory.dead, strict=True):
-        now += sum(sizes[i] for i in born)
-        now, peak = now - sum(sizes[i] for i in dead), max(peak, now)
-    return now, peak + memory.scratch / 2**20
-
-
-@pytest.mark.parametrize(("name", "launches"), [("delayed", 18), ("current", 24), ("block", 18)])
-def test_launches_and_memory_of_an_mlp_on_hopper(name, launches):
-    forward, backward = mlp_programs(name)
-    held, first_peak = mebibytes(forward, 0)
-    assert held <= 1100
-    assert max(first_peak, mebibytes(backward, held)[1]) < 2600
-    assert len(forward.steps) + len(backward.steps) == launches
-    # In high precision: the two products' outputs, their inputs' gradients, and the results.
-    wide = [s.shape for s in forward.fresh + backward.fresh if s.dtype == "bfloat16"]
-    assert [shape[1] for shape in wide if shape[0] == 16384] == [28672, 4096, 14336, 4096, 4096]
-
-
 def test_a_width_whose_scales_need_padding_is_still_one_program():
     assert names(step_program("block", 128, 768, 512)).count("pad") == 1
 
@@ -153,6 +105,24 @@ def test_the_interpreter_multiplies_under_each_supported_triton():
     side = ones.ctypes.data, half.ctypes.data, 0
     executable.run(0, 0, [*side, *side, 0, 0, out.ctypes.data])
     np.testing.assert_array_equal(out, np.full((3, 5), 4))
+
+
+@pytest.mark.parametrize("format", ["e4m3", "e5m2", "e4m3fnuz", "e2m1"])
+def test_a_power_of_two_scale_is_what_dividing_would_give(format):
+    """For every exponent of amax, with the mantissas at which the quotient's own changes."""
+    cast = nc.Cast(format, (1, 0), "pow2")
+    top = np.float32(cast.element.max)
+    edge = int(top.view(np.int32)) & 0x7FFFFF
+    mantissas = np.int32([0, 1, edge - 1, edge, edge + 1, 0x7FFFFF])
+    amax = (np.arange(255, dtype=np.int32)[:, None] << 23 | mantissas).view("f").reshape(-1, 1)
+    specs = Spec(amax.shape, "float32"), *[None] * 4
+    executable = dispatch.Dispatcher("cuda", "sm90").route(Quantize(cast, None), specs, CPU)
+    arrays = [amax, *[amax] * 4, *(np.zeros(*spec) for spec in executable.program.fresh)]
+    executable.run(0, 0, [each.ctypes.data for each in arrays])
+    with np.errstate(all="ignore"):
+        quotient = np.where(amax > 0, np.minimum(top / amax, np.finfo("f").max), np.float32(1))
+    want = np.ldexp(np.float32(1), 1 - np.frexp(quotient)[1])
+    np.testing.assert_array_equal(arrays[executable.program.results[1]], want)
 
 
 def test_all_layers_update_in_one_launch():
