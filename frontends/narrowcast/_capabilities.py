@@ -39,7 +39,7 @@ def query(here: Callable[[], Capabilities], name: str) -> Query:
         answer = support(here(), name)
         return answer if return_reason else answer[0]
 
-    is_available.__doc__ = f"Whether {name} is native here; with `return_reason`, also why not."
+    is_available.__doc__ = f"Whether `{name}` is native here; with `return_reason`, also why not."
     return is_available  # type: ignore[return-value]
 
 
