@@ -18,7 +18,7 @@ from narrowcast.torch._names import is_named, needs_names, product_names
 from narrowcast.torch._postponed import queue_of
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
-from narrowcast.torch.tensor._tensor import QuantizedTensor
+from narrowcast.torch.tensor._tensor import QuantizedTensor, plain
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.fused import BIAS, MORE, W2, W
@@ -62,10 +62,6 @@ def output_dtype(x: Tensor, *weights: Tensor | None) -> torch.dtype:
 
 def joined(parts: Sequence[Tensor] | None) -> Tensor | None:
     return None if parts is None else parts[0] if len(parts) == 1 else torch.cat(list(parts))
-
-
-def plain(x: Tensor) -> Tensor:
-    return x.dequantize() if isinstance(x, QuantizedTensor) else x
 
 
 def quantized_output(owner: Scaled, y: Tensor, split: Split | None = None) -> Tensor:

@@ -37,12 +37,6 @@ def _apply(op: Rope, cos: Tensor, sin: Tensor, *given: Tensor) -> Arrays:
     return _Rotate.apply(op, cos, sin, *given)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def check_tensors(**given: Any) -> None:
-    for name, x in given.items():
-        if not isinstance(x, Tensor):
-            raise TypeError(f"{name} must be a tensor; got {type(x).__name__}")
-
-
 def checked(positions: Positions, t: Tensor, freqs: Tensor) -> Positions:
     """On the device of `t`. Their values are checked if they come from the CPU."""
     positions.check(HOST, t, freqs)

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._convert.binding import is_observed
 from narrowcast.torch._overlap import FLAGS, take_overlap
 from narrowcast.torch._random import dropout_of_rank
-from narrowcast.torch._rope import check_tensors
 from narrowcast.torch.attention import MultiheadAttention
 from narrowcast.torch.module import LayerNormMLP
 from narrowcast.torch.module._arguments import check_compatibility

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from narrowcast.torch import _rope
+from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import resolve_device
 from narrowcast.torch._overlap import take_overlap
 from narrowcast.torch.attention._qk_norm import make_qk_norms
@@ -213,7 +213,7 @@ class MultiheadAttention(Composite):
                 norm._across = self._membership
 
     def _check_states(self, name: str, x: Any) -> None:
-        _rope.check_tensors(**{name: x})
+        check_tensors(**{name: x})
         axes = self.qkv_format[:-2]
         if x.dim() != len(axes) + 1 or x.shape[-1] != self.hidden_size:
             raise ValueError(
