@@ -24,7 +24,7 @@ def _host(arrays: Mapping[str, Any]) -> Any:
         )
     if "jax" in frameworks:
         return importlib.import_module("narrowcast.jax._host").HOST
-    return importlib.import_module("narrowcast.torch._layer_host").LAYER_HOST
+    return importlib.import_module("narrowcast.torch._user_kernel").HOST
 
 
 def _output(host: Any, name: str, given: Any) -> Spec:

@@ -55,6 +55,14 @@ def test_transformations():
     assert sums(torch.empty(4, 5, device="meta"))[0].shape == (4,)
 
 
+def test_torchs_vmap():
+    x, w = torch.tensor(abs(normal(2, 3, 4, 5))), torch.tensor(abs(normal(5, 3)))
+    check(torch.vmap(torch.vmap(sums))(x), x.numpy())
+    weighted = torch.vmap(lambda w: sums(x[0, 0], weights=w), in_dims=1)(w)
+    check(weighted, (x[0, 0] * w.T[:, None]).numpy())
+    check(torch.vmap(sums)(x[0, :0]), x[0, :0].numpy())
+
+
 def test_as_a_gpu_would_get_it(monkeypatch):
     seen, lower = [], user_kernel.lower
     monkeypatch.setattr(user_kernel, "lower", lambda *given: seen.append(given) or lower(*given))
