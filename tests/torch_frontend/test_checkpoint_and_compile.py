@@ -253,12 +253,13 @@ def test_compile_with_cached_weights_fused_accumulation_and_torch_autocast(backe
         assert error(got, want.float()) < 1e-6
 
 
-def test_a_row_count_that_depends_on_data():
-    model, x = mlp(), randn(20, 32, grad=True)
+@pytest.mark.parametrize("routed", [False, True])
+def test_a_row_count_that_depends_on_data(routed):
+    model, x = te.MoE(32, 32, 2, 1) if routed else mlp(), randn(20, 32, grad=True)
     chosen = torch.arange(20, device=DEVICE) % 3 > 0
 
     def forward(x):
-        return model(x[chosen])
+        return model(x[chosen])[0] if routed else model(x[chosen])
 
     results = []
     for run in forward, torch.compile(forward, fullgraph=True, backend="aot_eager"):

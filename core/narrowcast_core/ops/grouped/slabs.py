@@ -57,7 +57,8 @@ class Slabs(Unsplit):
             raise ValueError(f"the groups' sizes must be a vector of int32 or int64; got {sizes}")
         if not 0 < (groups := sizes.shape[0]) <= MAX_GROUPS:
             raise ValueError(f"there must be from 1 to {MAX_GROUPS} groups; got {groups}")
-        most = (rows + (SLAB - 1) * min(groups + 1, rows + 1)) // SLAB + 1
+        fewer = (groups + rows - abs(groups - rows)) // 2  # `min` must know a symbolic size.
+        most = (rows + (SLAB - 1) * (fewer + 1)) // SLAB + 1
         return Spec((most, 4), "int32"), Spec((groups, 2), "int32"), Spec((rows,), "int32")
 
     def reference(self, host: Host, arrays: Arrays) -> Arrays:
