@@ -44,7 +44,7 @@ class Device(NamedTuple):
 
 
 class FallbackWarning(RuntimeWarning):
-    """A call on a GPU is running on the slow reference backend."""
+    """A call is taking a slower path than was asked for, such as the reference on a GPU."""
 
 
 def vendor_of(arch: str) -> str:

@@ -11,11 +11,12 @@ from narrowcast import recipe
 from narrowcast._capabilities import capabilities
 from narrowcast._launch import launch
 from narrowcast._quantize import quantize
+from narrowcast_backends.dispatch import FallbackWarning
 from narrowcast_core.cast import Cast
 from narrowcast_core.quantized import Quantized
 
 __version__ = "0.1.0"
-__all__ = ["Cast", "Quantized", "capabilities", "launch", "quantize", "recipe"]
+__all__ = ["Cast", "FallbackWarning", "Quantized", "capabilities", "launch", "quantize", "recipe"]
 
 
 def __getattr__(name: str) -> ModuleType:
