@@ -5,7 +5,10 @@ once. The baseline is `nn.Linear` at a size whose arithmetic is negligible. On a
 for their launches, and for the hand-over to autograd's thread.
 """
 
+import collections
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from narrowcast.recipe import Recipe
 from narrowcast_backends import dispatch
 from narrowcast_core.recipes import RECIPES
 
+COUNTED = "launches", "calls", "tensors"
 launches: list[object] = []
 
 
@@ -32,20 +36,44 @@ def training(layer: Any, size: int, recipe: Recipe | None = None) -> Variant:
                 y = layer(x)
         y.backward(g)
 
-    return Variant(step, lambda: {"launches": len(launches)})
+    return Variant(step, lambda: counts(step) | {"launches": len(launches)})
+
+
+def counts(step: Callable[[], None]) -> dict[str, int]:
+    """In a step that is not the first: the calls of narrowcast's functions, and its tensors."""
+    found = collections.Counter(calls=0, tensors=0)
+
+    def count(frame: Any, event: str, function: Any) -> None:
+        if frame.f_globals.get("__name__", "").startswith("narrowcast"):
+            # From Python 3.12, a comprehension is no call.
+            found["calls"] += event == "call" and not frame.f_code.co_name.endswith("comp>")
+            found["tensors"] += event == "c_call" and "empty" in function.__name__
+
+    step()
+    sys.setprofile(count)
+    try:
+        step()
+    finally:
+        sys.setprofile(None)
+    return dict(found)
+
+
+def stubbed() -> dispatch.Dispatcher:
+    dispatcher: Any = dispatch.Dispatcher("cuda", "sm90")
+    dispatcher.backend.runtime.bind = lambda step, device: lambda *_: launches.append(step)
+    return dispatcher  # type: ignore[no-any-return]
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    dispatcher: Any = dispatch.Dispatcher("cuda", "sm90")
-    dispatcher.backend.runtime.bind = lambda step, device: lambda *_: launches.append(step)
     variants = {"nn.Linear": lambda: training(torch.nn.Linear(4, 4, bias=False), 4)}
     for name in "delayed", "current", "row", "block":
         layer = te.Linear(512, 512, bias=False, device="cpu")
         variants[name] = functools.partial(training, layer, 512, RECIPES[name])
-    with dispatch.using(dispatcher):
+    with dispatch.using(stubbed()):
         for name, result in race(Workload("host", variants, lambda _: None)).items():
-            print(f"{name:10} {result['microseconds']:4.0f} us, {result['launches']:2} launches")
+            work = ", ".join(f"{result[what]:3} {what}" for what in COUNTED)
+            print(f"{name:10} {result['microseconds']:4.0f} us, {work}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import gc
 import hashlib
-import itertools
 import weakref
 from collections.abc import MutableMapping
 from functools import partial
@@ -33,17 +32,17 @@ if TYPE_CHECKING:
     from narrowcast.torch._delayed import Pending
 
 _WHAT = "reducing delayed scaling's amaxes"
-_serials = itertools.count()
-_layers: MutableMapping[int, Any] = weakref.WeakValueDictionary()
+_layers: MutableMapping[Any, None] = weakref.WeakKeyDictionary()
+"""In the order in which they were built."""
 
 
 def register(layer: torch.nn.Module) -> None:
     """Of every module with delayed state, as it is built or copied."""
-    _layers[next(_serials)] = layer
+    _layers[layer] = None
 
 
 def _alive(device: torch.device) -> list[Any]:
-    layers = dict.fromkeys(list(_layers.values()))  # One may be converted twice.
+    layers = list(_layers)
     states = (vars(layer).get("_scaling") for layer in layers)
     found = zip(layers, states, strict=True)
     return [layer for layer, x in found if x is not None and x.device.type == device.type]

@@ -27,6 +27,13 @@ _traced: list[str | None] = []
 """The keys of the contexts that Dynamo has entered while tracing. It is empty at run time."""
 
 
+def is_tracing() -> bool:
+    """`is_compiling` for this thread. PyTorch's own is true in all of them while one compiles."""
+    return torch.compiler.is_dynamo_compiling() or (
+        torch.compiler.is_compiling() and TracingContext.try_get() is not None
+    )
+
+
 def traced_bindings() -> list[tuple[str | None, str]]:
     """The key and the binding's name for each converted module that Dynamo is now inside.
 
@@ -42,7 +49,7 @@ def _traced_binding() -> tuple[str | None, str]:
 
 
 def active_key() -> str | None:
-    if torch.compiler.is_compiling() and _traced:
+    if _traced and is_tracing():
         return _traced[-1]
     if torch.compiler.is_dynamo_compiling():
         key, name = _traced_binding()
@@ -58,7 +65,7 @@ def is_idle() -> bool:
 
 def active_source() -> str:
     """Who chose the active key: see `Scope.source`."""
-    if torch.compiler.is_compiling() and _traced:
+    if _traced and is_tracing():
         return _context.EXPLICIT
     if torch.compiler.is_dynamo_compiling() and (name := _traced_binding()[1]):
         return name  # type: ignore[no-any-return]
@@ -70,7 +77,7 @@ def state_width(key: str) -> int:
     return _state_width(key)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=1024)
 def _state_width(key: str) -> int:
     return _context.state_width(_context.SETTINGS[key].plan)
 
@@ -97,9 +104,9 @@ def _default_recipe(dispatcher: Dispatcher, device: torch.device) -> Recipe:
 
 
 @functools.lru_cache(maxsize=256)
-def _register(dispatcher: Dispatcher, setting: Setting) -> str:
+def _lend(dispatcher: Dispatcher, setting: Setting) -> _context.Lease:
     dispatcher.admit_if_forced(setting)
-    return _context.register(setting)
+    return _context.lend(setting)
 
 
 @torch.compiler.assume_constant_result
@@ -108,7 +115,8 @@ def _register_traced(identity: int, emulate: bool) -> str:
     recipe = get_default_recipe()
     if identity:
         recipe = check_recipe(next((x for x in gc.get_objects() if id(x) == identity), None))
-    return _register(dispatch.current(), Setting.of(recipe, emulate))
+    dispatch.current().admit_if_forced(setting := Setting.of(recipe, emulate))
+    return _context.register(setting)
 
 
 class autocast:
@@ -136,7 +144,7 @@ class autocast:
         emulate: bool = False,
     ) -> None:
         for misplaced in enabled, calibrating:
-            if isinstance(misplaced, Recipe):
+            if type(misplaced) is not bool and isinstance(misplaced, Recipe):
                 raise TypeError(
                     f"a recipe is not the first argument or the second; write recipe={misplaced!r}"
                 )
@@ -163,7 +171,7 @@ class autocast:
         return quantized
 
     def __enter__(self) -> None:
-        if torch.compiler.is_compiling():
+        if is_tracing():
             key = None
             if self._enabled:
                 identity = 0 if self._recipe is None else id(self._recipe)
@@ -179,10 +187,9 @@ class autocast:
             recipe = get_default_recipe() if self._enabled else RECIPES["delayed"]
         calibrating = self._calibrating and recipe is not None and recipe.plan().delayed
         if recipe is not None and (self._enabled or calibrating):
-            key = _register(dispatch.current(), Setting.of(recipe, self._emulate))
-            _context.enter(
-                key, recipe, _context.EXPLICIT, None, self._group, calibrating, self._enabled
-            )
+            lease = _lend(dispatch.current(), Setting.of(recipe, self._emulate))
+            how = self._group, calibrating, self._enabled
+            _context.enter(lease.key, recipe, _context.EXPLICIT, None, *how, lease)
         else:
             _context.enter(None, None, group=self._group)
 
@@ -192,7 +199,7 @@ class autocast:
         error: BaseException | None,
         trace: TracebackType | None,
     ) -> None:
-        if torch.compiler.is_compiling():
+        if is_tracing():
             _traced.pop()
         else:
             _context.leave(failed=kind is not None)
@@ -209,7 +216,7 @@ def never_compile_alone(*functions: Callable[..., Any], callees: bool = False) -
         set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, below))
 
 
-never_compile_alone(autocast.__enter__, autocast.__exit__)
+never_compile_alone(autocast.__enter__, autocast.__exit__, is_tracing)
 
 
 def fp8_autocast(

@@ -48,6 +48,11 @@ def _in_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def are_absent() -> bool:
+    """Whether nothing below would find anything, which is usual, and quick to tell."""
+    return current_node() is None and not _top_hooks(True) and not _in_function()
+
+
 def replayed() -> Any:
     """The checkpoint that is being replayed, or else the node whose backward is running."""
     if _top_hooks(True):

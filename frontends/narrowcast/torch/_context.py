@@ -7,9 +7,11 @@ module's `__getattr__`, which Dynamo guards on without tracing it.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import sys
 import threading
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import Any, NamedTuple
@@ -28,7 +30,6 @@ SETTINGS: dict[str, Setting] = {}
 
 BY_NAME = "*"
 """Ends the key of a recipe that gives each layer a key of its own."""
-_BY_NAME: dict[Recipe, int] = {}
 
 EXPLICIT = "autocast"
 
@@ -38,13 +39,38 @@ def state_width(plan: Plan) -> int:
     return AMAX + max(plan.history.length, DEFAULT_LENGTH) if plan.delayed else 0
 
 
-def register(setting: Setting) -> str:
+@dataclass(frozen=True)
+class Lease:
+    """`key` is in `SETTINGS` for at least as long as this lives."""
+
+    key: str
+
+
+_leases: MutableMapping[Setting, Lease] = weakref.WeakValueDictionary()
+_registered: set[Lease] = set()
+_serials = itertools.count()
+_lock = threading.Lock()
+
+
+def lend(setting: Setting) -> Lease:
+    """A recipe that goes by name may hold a function that is new at every step, so its key ends."""
     casts = replace(setting.plan, history=History()).name
     key = f"{setting.label}_{casts}_{state_width(setting.plan)}_{setting.emulate}"
-    if setting.by_name:
-        key += f"_{_BY_NAME.setdefault(setting.by_name, len(_BY_NAME))}{BY_NAME}"
-    SETTINGS.setdefault(key, setting)
-    return key
+    if not setting.by_name:
+        SETTINGS.setdefault(key, setting)
+        return Lease(key)
+    with _lock:
+        if (lease := _leases.get(setting)) is None:
+            lease = _leases[setting] = Lease(f"{key}_{next(_serials)}{BY_NAME}")
+            SETTINGS[lease.key] = setting
+            weakref.finalize(lease, SETTINGS.pop, lease.key).atexit = False
+    return lease
+
+
+def register(setting: Setting) -> str:
+    """A key that never ends, for a graph or a binding to hold."""
+    _registered.add(lease := lend(setting))
+    return lease.key
 
 
 class Scope(NamedTuple):
@@ -62,6 +88,10 @@ class Scope(NamedTuple):
     """The `amax_reduction_group` of this scope, or of one around it."""
     calibration: str | None = None
     """In a disabled one, the key of the recipe whose amaxes the layers still record."""
+    lease: Lease | None = None
+
+
+_NO_SCOPE = Scope()
 
 
 @dataclass
@@ -112,16 +142,20 @@ def tape_of(owner: Any) -> Tape | None:
     return getattr(owner, "narrowcast_tape", None)
 
 
-def _scope(replayed: Any) -> Scope:
-    stack = _stack()
-    if stack and stack[-1][0].replay == id(replayed):
-        return stack[-1][0]
+def scope_in(replayed: Any) -> Scope:
+    """The one in force, given `_checkpoints.replayed()`."""
+    if stack := _local.stack:
+        scope, frame = stack[-1]
+        if frame is None and scope.replay == id(replayed):
+            return scope
+        if _stack() and stack[-1][0].replay == id(replayed):
+            return stack[-1][0]
     tape = tape_of(replayed)
     return tape.outer if tape else Scope(region=_local.outside)
 
 
 def current() -> Scope:
-    return _scope(_checkpoints.replayed())
+    return scope_in(_checkpoints.replayed())
 
 
 def is_replaying() -> bool:
@@ -135,7 +169,7 @@ def is_graphed() -> bool:
 
 def __getattr__(name: str) -> Any:
     if name == "key":
-        return current().key
+        return scope_in(_checkpoints.replayed()).key
     if name == "source":
         scope = current()
         if scope.source and not scope.key:
@@ -150,8 +184,10 @@ def __getattr__(name: str) -> Any:
 
 def remember() -> Tape:
     """Tells the checkpoints around this call what their replays will need. Returns the same."""
+    if _checkpoints.are_absent():
+        return Tape(scope_in(None), threading.get_ident())
     replayed = _checkpoints.replayed()
-    scope, thread = _scope(replayed), threading.get_ident()
+    scope, thread = scope_in(replayed), threading.get_ident()
     if original := tape_of(replayed):
         thread = original.thread
         if _checkpoints.current_node() is not None:
@@ -220,24 +256,28 @@ def enter(
     group: Any = None,
     calibrating: bool = False,
     enabled: bool = True,
+    lease: Lease | None = None,
 ) -> None:
     """Only one that is `calibrating` has a key though it is not `enabled`."""
-    outer = remember().outer
-    region, opened = outer.region if outer.source else None, False
-    replayed, group = _checkpoints.replayed(), group or outer.group
-    if key and region is None:
+    if plain := _checkpoints.are_absent():
+        outer, replayed, original = scope_in(None) if _local.stack else _NO_SCOPE, None, None
+    else:
+        outer, replayed = remember().outer, _checkpoints.replayed()
         original = tape_of(replayed)
+    region, opened, group = outer.region if outer.source else None, False, group or outer.group
+    if key and region is None:
         region = original.next_region() if original else None
         if region is None:
             region, opened = Region(), True
-        for checkpoint in *_checkpoints.hooked(), *_checkpoints.functions():
+        for checkpoint in () if plain else (*_checkpoints.hooked(), *_checkpoints.functions()):
             checkpoint.narrowcast_tape.regions.append(region)
     if region and calibrating:
         region.calibrating = True
-    if recipe and region and (group or _world()) and tape_of(replayed) is None:
+    if recipe and region and (group or _world()) and original is None:
         _meet_ranks(region, opened, Setting.of(recipe, SETTINGS[key or ""].emulate), group)
-    rest = recipe, region, opened, id(replayed), source, group
-    _local.stack.append((Scope(key, *rest) if enabled else Scope(None, *rest, key), frame))
+    key, calibration = (key, None) if enabled else (None, key)
+    scope = Scope(key, recipe, region, opened, id(replayed), source, group, calibration, lease)
+    _local.stack.append((scope, frame))
 
 
 @contextlib.contextmanager

@@ -38,17 +38,19 @@ def fresh_state(device: torch.device, products: int = 1) -> Tensor:
 class Pending:
     """The layers' states that have recorded an amax, and await one update."""
 
+    reduction: Reduction | None = None
+    """Where the states whose rule says so have their amaxes maxed over the ranks."""
+
     def __init__(self) -> None:
         self.rules: dict[int, History] = {}
         """By a state's address. A state needs its rule only by the time of the update."""
         self._states: dict[int, tuple[Tensor, list[float]]] = {}
         self._before: dict[int, tuple[Tensor, int]] = {}
-        self.reduction: Reduction | None = None
-        """Where the states whose rule says so have their amaxes maxed over the ranks."""
 
     def add(self, state: Tensor, slots: range, top: float) -> None:
-        maxima = self._states.setdefault(state.data_ptr(), (state, [0.0] * state.shape[0]))[1]
-        maxima[slots.start : slots.stop : slots.step] = [top] * len(slots)
+        if (address := state.data_ptr()) not in self._states:
+            self._states[address] = state, [0.0] * state.shape[0]
+        self._states[address][1][slots.start : slots.stop : slots.step] = [top] * len(slots)
 
     def states(self) -> dict[int, Tensor]:
         return {address: state for address, (state, _) in self._states.items()}
@@ -72,7 +74,7 @@ class Pending:
     def move(self, but_shared: bool = False) -> None:
         """One launch for all the layers that are alike, which is usually all of them."""
         groups = defaultdict(list)
-        for address, state in self.states().items():
+        for address, (state, _) in list(self._states.items()):
             if not (but_shared and self.rules[address].reduce):
                 groups[self._take(state)].append(state)
         for kind, states in groups.items():
@@ -129,15 +131,16 @@ class Region(Pending):
     closes it after them, with an op that takes their results and names their rules.
     """
 
+    needs_grad = False
+    calibrating = False
+    _uneven: torch.nn.Module | None = None
+    """The DDP model that ran, if it lets its ranks' backward passes differ."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.needs_grad = False
-        self.calibrating = False
         self.in_graph = _is_capturing()
         self.weights: dict[int, Arrays] = {}
         """The cached codes that each layer used, by the layer's identity, for its replay."""
-        self._uneven: torch.nn.Module | None = None
-        """The DDP model that ran, if it lets its ranks' backward passes differ."""
 
     def add(self, state: Tensor, slots: range, top: float) -> None:
         if (model := DistributedDataParallel._active_ddp_module) and model.find_unused_parameters:
@@ -146,6 +149,8 @@ class Region(Pending):
 
     def update(self) -> None:
         idle, model, self._uneven = not self._states, self._uneven, None
+        if idle and self.reduction is None:
+            return
         super().update()
         if (idle or model) and (reduction := self.reduction):
             thread = threading.get_ident()

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from narrowcast.torch import _context, _dtensor, _linear, _norm, _splitting, _stand_ins, _watching
-from narrowcast.torch._autocast import active_key, layer_key, state_width
+from narrowcast.torch._autocast import active_key, is_tracing, layer_key, state_width
 from narrowcast.torch._names import is_named, needs_names, product_names
 from narrowcast.torch._postponed import queue_of
 from narrowcast.torch.module._microbatches import Microbatched
@@ -233,7 +233,7 @@ def _run(
     if stored:
         cache, cached = False, None
     keys = keys_of(owner, key, second) if key else ()
-    if split is not None and not torch.compiler.is_compiling():
+    if split is not None and not is_tracing():
         seen = vars(owner).setdefault("_agreed", set())
         _splitting.check_call(seen, split, keys, operands, cached is not None)
     note = _watching.note(owner, second)

@@ -6,11 +6,13 @@ were told, the op would get a copy, and moving the scales would trip autograd's 
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, MutableMapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from narrowcast.torch import _checkpoints, _context, _gathered, _logits, _two_states
 from narrowcast.torch._delayed import Backward
@@ -30,7 +32,17 @@ from narrowcast_core.ops.quantize import STATE, Quantize
 _PLAIN = Tensor, torch.nn.Parameter
 _Quantizes = Quantize | GroupedQuantize
 _reshape = torch.ops.aten._unsafe_view.default
-_OPS: dict[str, Op] = {}
+_Rows: TypeAlias = list[tuple[range, float]]
+"""For each quantizer of a pass: its rows of the delayed state, and their format's maximum."""
+
+_OPS: MutableMapping[str, Op] = weakref.WeakValueDictionary()
+"""By the names that the custom ops are given."""
+_in_graphs: set[Op] = set()
+
+
+@functools.lru_cache(maxsize=1024)
+def _listed(op: Op) -> Op:
+    return _OPS.setdefault(op.name, op)
 
 
 def is_real(x: Tensor) -> bool:
@@ -72,31 +84,32 @@ def _backward_tape() -> _context.Tape:
     return tape
 
 
-def _state_to_use(ops: Sequence[_Quantizes], state: Tensor) -> Tensor:
+def _state_to_use(rows: _Rows, state: Tensor) -> Tensor:
     """Puts `state` down for its update or, in a replay, returns it as the original call saw it."""
-    tape = _backward_tape() if ops[0].slots[0] % TENSORS == GRAD else None
-    scope = tape.outer if tape else _context.current()
+    tape = _backward_tape() if rows[0][0].start % TENSORS == GRAD else None
+    replayed = None if tape else _checkpoints.replayed()
+    scope = tape.outer if tape else _context.scope_in(replayed)
     region, address = scope.region, state.data_ptr()
     # With no recipe, a converted module's graph names the rule as its forward pass ends.
     rule = scope.recipe.plan().history if scope.recipe else region and region.rules.get(address)
     if region is None or (tape and rule is None):
         raise RuntimeError("a graph traced with delayed scaling must also run inside autocast")
-    if tape is None and _context.is_replaying():
+    if replayed is not None and _context.tape_of(replayed):
         return region.as_it_was(state)
     pending = Backward.of(tape.thread) if tape else region
     pending.reduction = region.reduction or pending.reduction
     if rule:
         pending.rules.setdefault(address, rule)
-    for op in ops:
-        pending.add(state, op.slots, op.delayed_max)
+    for slots, top in rows:
+        pending.add(state, slots, top)
     return state
 
 
 def execute(op: Op, arrays: Arrays) -> Arrays:
     _gathered.supply(arrays)
     if isinstance(op, _Quantizes) and arrays[1] is not None:
-        state = arrays[1]
-        results = HOST.run(op, arrays[0], _state_to_use([op], state), *arrays[2:])
+        state, rows = arrays[1], [(op.slots, op.delayed_max)]
+        results = HOST.run(op, arrays[0], _state_to_use(rows, state), *arrays[2:])
         return *results[:STATE], state, *results[STATE + 1 :]
     if type(op) is CrossEntropy or type(op) is CrossEntropyGradient:
         return _logits.run(op, *arrays)  # Here a compiled graph, too, has the true strides.
@@ -196,7 +209,9 @@ class LayerHost(TorchHost):
     def run(self, op: Op, *arrays: Any) -> Arrays:
         if is_eager(arrays[0]):
             return execute(op, arrays)
-        _OPS.setdefault(op.name, op)
+        op = _listed(op)
+        if type(arrays[0]) not in _PLAIN or get_proxy_mode():
+            _in_graphs.add(op)  # A graph holds only its name.
         specs = _specs(arrays)
         updates = op.updates(specs)
         fresh = iter((_run_stateful_op if updates else _run_op)(op.name, list(arrays)))
@@ -212,13 +227,14 @@ LAYER_HOST = LayerHost()
 @functools.lru_cache(maxsize=4096)
 def _record(
     dispatcher: Dispatcher, function: Callable[..., Arrays], static: Any, *operands: Any
-) -> tuple[Recording | None, list[tuple[int, list[_Quantizes]]]]:
+) -> tuple[Recording | None, list[tuple[int, _Rows]]]:
     specs, device = read_signature(operands)
     recording = record(functools.partial(function, static), specs, dispatcher, device)
-    delayed: dict[int, list[_Quantizes]] = {}  # By the operand that is their state.
+    delayed: dict[int, _Rows] = {}  # By the operand that is their state.
     for op in recording.ops if recording else ():
         if isinstance(op, _Quantizes) and op.delayed_max:
-            delayed.setdefault(1 + _two_states.uses_second(op), []).append(op)
+            rows = delayed.setdefault(1 + _two_states.uses_second(op), [])
+            rows.append((op.slots, op.delayed_max))
     return recording, list(delayed.items())
 
 
@@ -239,12 +255,13 @@ def run_pass(
         recording, delayed = _record(dispatch.current(), function, static, *signature(arrays))
     if recording is None:
         return function(static, LAYER_HOST, *arrays)[:-1]
-    for operand, ops in delayed:
-        arrays[operand] = _state_to_use(ops, arrays[operand])
+    for operand, rows in delayed:
+        arrays[operand] = _state_to_use(rows, arrays[operand])
     for operand, dtype in recording.conversions:
         arrays.append(HOST.astype(arrays[operand], dtype))
     results = (_gathered.launch if _gathered.SOURCES else launch)(recording.executable, arrays)
-    write_back(arrays[1], results[-1])
+    if results[-1] is not arrays[1]:
+        write_back(arrays[1], results[-1])
     if function is _two_states.run:
         write_back(arrays[2], results[-2])
     return results[:-1]

@@ -1,6 +1,7 @@
 """Runs a layer's passes under an inspection, a trial of recipes, or a profiler's range."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -25,7 +26,10 @@ Runner: TypeAlias = Callable[..., Arrays]
 
 _mode = ""
 """Stands for the recipes to try; empty while nothing watches. Compiled code guards on it."""
-_CANDIDATES: dict[str, tuple[Setting, ...]] = {"": ()}
+_CANDIDATES: dict[str, tuple[Setting, ...]] = {}
+"""By mode, with the latest last."""
+_REMEMBERED = 64
+_serials = itertools.count()
 _LABELS: dict[tuple[Label, ...], int] = {}
 _BY_NUMBER: list[tuple[Label, ...]] = []
 
@@ -33,9 +37,12 @@ _BY_NUMBER: list[tuple[Label, ...]] = []
 @contextlib.contextmanager
 def watching(candidates: tuple[Setting, ...]) -> Iterator[None]:
     global _mode
-    known = (mode for mode, each in _CANDIDATES.items() if mode and each == candidates)
-    _mode = next(known, str(len(_CANDIDATES)))
-    _CANDIDATES[_mode] = candidates
+    known = (mode for mode, each in _CANDIDATES.items() if each == candidates)
+    mode = next(known, None) or str(next(_serials))
+    _CANDIDATES[mode] = _CANDIDATES.pop(mode, candidates)
+    if len(_CANDIDATES) > _REMEMBERED:
+        del _CANDIDATES[next(iter(_CANDIDATES))]
+    _mode = mode
     try:
         yield
     finally:
