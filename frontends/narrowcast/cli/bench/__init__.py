@@ -4,6 +4,7 @@ import argparse
 import functools
 import importlib
 import itertools
+import os
 import platform
 import re
 from collections.abc import Callable, Iterator
@@ -112,6 +113,8 @@ def _visit(
 
 def _measure(options: argparse.Namespace) -> dict[str, Any]:
     frameworks = _frameworks.choose(options.framework)
+    if len(frameworks) > 1:  # Whatever the shell says: PyTorch needs most of the GPU's memory.
+        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     profiled = [x for x in frameworks if options.profile and _profiler().can_see(x, _on_gpu(x))]
     if options.profile and not profiled:
         raise ValueError("--profile sees JAX's kernels only on a GPU that PyTorch sees too")

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,13 @@ def _kind(result: Result) -> str:
     return "narrowcast, emulated" if result["native"] is False else "narrowcast"
 
 
+def _title(result: Result) -> str:
+    """The sizes get a line of their own."""
+    name = f"{_FRAMEWORKS.get(result['framework'], result['framework'])}: {result['workload']}"
+    lines = re.split(r",? (?=\d+ x )", printable(name), maxsplit=1)
+    return "\n".join(textwrap.fill(line, 34) for line in lines)
+
+
 def _panel(axes: Any, results: list[Result], slots: int, longest: float) -> None:
     places, lengths = range(len(results)), [result.get("speedup", 0) for result in results]
     bars = axes.barh(places, lengths, 0.75, color=[_COLORS[_kind(each)] for each in results])
@@ -36,9 +44,7 @@ def _panel(axes: Any, results: list[Result], slots: int, longest: float) -> None
     axes.tick_params(labelsize=9)
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right"]].set_visible(False)
-    kind = re.sub(r",? (?=\d+ x )", "\n", printable(results[0]["workload"]), count=1)
-    framework = printable(results[0]["framework"])
-    axes.set_title(f"{_FRAMEWORKS.get(framework, framework)}: {kind}", fontsize=10, loc="left")
+    axes.set_title(_title(results[0]), fontsize=10, loc="left")
 
 
 def save(report: dict[str, Any], path: Path) -> None:
@@ -46,25 +52,20 @@ def save(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 
-    panels = [
-        results
-        for results in grouped(report["results"]).values()
-        if any("speedup" in result for result in results)
-    ]
-    if not panels:
+    if not (panels := grouped(report["results"]).values()):
         raise ValueError(f"nothing was timed, so there is nothing to draw in {str(path)!r}")
     rows = []
     for _, same in itertools.groupby(panels, lambda results: results[0]["framework"]):
         while row := list(itertools.islice(same, _ACROSS)):
             rows.append(row)
-    shown = [result for results in panels for result in results]
+    shown = report["results"]
     longest = max(1, *(result.get("speedup", 0) for result in shown))
     across, slots = max(map(len, rows)), [max(map(len, row)) for row in rows]
     width = 2.5 + 0.07 * max(len(str(result["variant"])) for result in shown)
-    size = max(6.5, across * width), 1 + 0.8 * len(rows) + 0.22 * sum(slots)
+    size = max(6.5, across * width), 0.8 + len(rows) + 0.22 * sum(slots)
     with rc_context(_ONLY_TEXT):
         figure = Figure(figsize=size, layout="constrained")
-        grid = figure.add_gridspec(len(rows), across, height_ratios=slots)
+        grid = figure.add_gridspec(len(rows), across, height_ratios=slots, hspace=0.1)
         for i, row in enumerate(rows):
             for j, results in enumerate(row):
                 _panel(figure.add_subplot(grid[i, j]), results, slots[i], longest)

@@ -72,6 +72,6 @@ def workload(size: Model, dtype: str, recipes: Mapping[str, Recipe]) -> Workload
         return _variant(size, model, optimizer, None)
 
     peers = compiled_peers(peer, dtype)
-    name = titled(f"Llama training step, {size.layers} layers,", *size.block.batch)
+    name = titled(f"training step, {size.layers} layers,", *size.block.batch)
     variants = for_each(eager, {dtype: None, **recipes}) | peers
     return Workload(name, variants, wait, tokens=size.block.rows, peers=tuple(peers))
