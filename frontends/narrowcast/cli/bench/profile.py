@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 import torch
-from torch.profiler import DeviceType, ProfilerActivity  # type: ignore[attr-defined]
+from torch.profiler import DeviceType, ProfilerActivity
 
 from narrowcast.cli.bench.workload import Workload
 

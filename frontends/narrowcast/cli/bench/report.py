@@ -37,8 +37,8 @@ def compare_frameworks(results: list[Result]) -> None:
         for result in results
         if "microseconds" in result
     }
-    for (framework, *same), result in timed.items():
-        if framework == "jax" and (other := timed.get(("torch", *same))):
+    for (framework, name, variant), result in timed.items():
+        if framework == "jax" and (other := timed.get(("torch", name, variant))):
             result["time_over_torch"] = result["microseconds"] / other["microseconds"]
 
 
