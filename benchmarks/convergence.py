@@ -30,15 +30,16 @@ ON_CPU = Size(width=128, layers=2, heads=4, context=64, batch=16, steps=1000, le
 ON_GPU = Size(width=1024, layers=8, heads=8, context=512, batch=32, steps=5000, learning_rate=6e-4)
 POINTS, HELD_OUT_BATCHES = 8, 32
 LIMITS = {"mxfp4": None, "nvfp4": 0.02}
-"""How far above the baseline a recipe may end. FP8's limit is the larger of this and the spread."""
+"""How far above the baseline a recipe may end."""
 FP8_LIMIT = 0.005
+"""Or the spread between the baseline's seeds, if that is more."""
 Run = dict[str, Any]
 
 
 def held_out(data: bytes, size: Size) -> Any:
     """Batches of windows, evenly spread, and no more than fit without overlapping."""
     count = min(HELD_OUT_BATCHES, (len(data) - 1) // (size.batch * size.context))
-    if not count:
+    if count < 1:
         needed = 10 * (size.batch * size.context + 1)
         raise ValueError(f"a tenth of the text is held out, so it needs {needed} bytes or more")
     starts = np.linspace(0, len(data) - size.context - 1, count * size.batch).astype(int)
@@ -88,9 +89,11 @@ def gather(options: argparse.Namespace) -> dict[str, dict[str, list[Run]]]:
             of = {"framework": framework, "recipe": name, "seed": seed, **vars(size)}
             of["text"] = hashlib.sha256(data).hexdigest()[:16]
             if (run := done.get(json.dumps(of, sort_keys=True))) is None:
-                with options.results.open("a") as file:
+                with options.results.open("ab+") as file:
                     run = {"of": of, **train(framework, name, seed, size, data)}
-                    print(json.dumps(run), file=file)
+                    file.seek(max(file.tell() - 1, 0))
+                    unended = file.read(1) not in (b"", b"\n")  # As an editor may leave it.
+                    file.write(b"\n" * unended + json.dumps(run).encode() + b"\n")
             runs.setdefault(framework, {}).setdefault(name, []).append(run)
     return runs
 
@@ -146,7 +149,13 @@ def draw(runs: dict[str, dict[str, list[Run]]], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="a text file; its last tenth is held out")
+    parser.add_argument(
+        "--text",
+        required=True,
+        metavar="FILE",
+        type=Path,
+        help="a text file; its last tenth is held out",
+    )
     parser.add_argument("--results", type=Path, default=Path("convergence.jsonl"), metavar="FILE")
     parser.add_argument("--plot", type=Path, default=Path("convergence.png"), metavar="FILE")
     _frameworks.add_option(parser, "each one that is installed")

@@ -21,6 +21,7 @@ import narrowcast.jax as te
 from narrowcast.jax._readable import read
 from narrowcast.jax.dense import dense
 from narrowcast.jax.quantize import QuantizerFactory
+from narrowcast.jax.rope import apply_rotary_pos_emb
 from narrowcast.recipe import DelayedScaling, Float8CurrentScaling, Float8RowScaling
 from narrowcast_core import agreement
 
@@ -58,6 +59,8 @@ def scenes(rank):
 
     whole = jax.make_array_from_callback((2,), NamedSharding(mesh, P()), np.arange(2).__getitem__)
     yield "read", [read(x), read(whole).tolist()]
+    turned = apply_rotary_pos_emb(x.reshape(16, 1, 8, 2), np.full((1, 2), np.pi / 2, np.float32))
+    yield "rope", np.round(turned.addressable_data(0)[0, 0, 0]).tolist()
 
     agreement.PATIENCE = FOR_EVER
     step = jax.jit(lambda x: product(x))
@@ -135,6 +138,10 @@ def test_a_rank_may_trace_alone_and_then_be_served_from_its_cache(seen):
 
 def test_an_argument_is_read_only_where_this_process_holds_all_of_it(seen):
     assert seen["read"] == [[None, [0, 1]]] * 2
+
+
+def test_rope_outside_jit_on_an_array_that_spans_processes(seen):
+    assert seen["rope"] == [[-1, 1]] * 2
 
 
 def test_ranks_that_disagree_both_raise(seen):

@@ -77,8 +77,9 @@ class Rope(Op):
         dim = cos.shape[-1]
         shape, axis = ((dim // 2, 2), -1) if self.interleaved else ((2, dim // 2), -2)
 
-        def pairs(t: Array) -> Array:
-            return host.xp.moveaxis(t.reshape(*t.shape[:-1], *shape), axis, 0)
+        def pairs(t: Array) -> tuple[Array, Array]:
+            both = host.xp.moveaxis(t.reshape(*t.shape[:-1], *shape), axis, 0)
+            return both[0], both[1]  # An array that spans processes cannot be iterated.
 
         a, b = pairs(host.astype(x[..., :dim], "float32"))
         (cos_a, cos_b), (sin_a, sin_b) = pairs(cos[..., None, :]), pairs(sin[..., None, :])
