@@ -22,7 +22,9 @@ from narrowcast.cli import _frameworks
 from narrowcast.cli._output import progress
 from narrowcast.cli.demo import plot, text
 from narrowcast.cli.demo.task import Size
+from narrowcast.recipe import Rule, Rules
 from narrowcast_core.checks import check_integer
+from narrowcast_core.plan import PRODUCTS
 from narrowcast_core.recipes import RECIPES
 
 BASELINE = "bfloat16"
@@ -47,11 +49,15 @@ def held_out(data: bytes, size: Size) -> Any:
     return windows.astype(np.int32).reshape(count, size.batch, -1)
 
 
-def train(framework: str, name: str, seed: int, size: Size, data: bytes) -> Run:
+def train(of: dict[str, Any], size: Size, data: bytes) -> Run:
+    framework, name, seed = of["framework"], of["recipe"], of["seed"]
+    recipe = RECIPES.get(name)
+    if recipe and "skip" in of:
+        recipe = Rules(recipe, [Rule(of["skip"], None, of["products"])])
     cut = len(data) - len(data) // 10
     unseen = held_out(data[cut:], size)
     made = _frameworks.load("demo", framework).Trainer
-    trainer = made(size, seed, BASELINE, RECIPES.get(name), True)
+    trainer = made(size, seed, BASELINE, recipe, True)
 
     def loss(quantized: bool = True) -> float:
         return statistics.fmean(trainer.loss(batch, quantized) for batch in unseen)
@@ -88,9 +94,11 @@ def gather(options: argparse.Namespace) -> dict[str, dict[str, list[Run]]]:
         for name, seed in itertools.product(names, range(options.seeds)):
             of = {"framework": framework, "recipe": name, "seed": seed, **vars(size)}
             of["text"] = hashlib.sha256(data).hexdigest()[:16]
+            if options.skip and name != BASELINE:
+                of |= {"skip": options.skip, "products": options.products or PRODUCTS}
             if (run := done.get(json.dumps(of, sort_keys=True))) is None:
                 with options.results.open("ab+") as file:
-                    run = {"of": of, **train(framework, name, seed, size, data)}
+                    run = {"of": of, **train(of, size, data)}
                     file.seek(max(file.tell() - 1, 0))
                     unended = file.read(1) not in (b"", b"\n")  # As an editor may leave it.
                     file.write(b"\n" * unended + json.dumps(run).encode() + b"\n")
@@ -160,6 +168,8 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("convergence.png"), metavar="FILE")
     _frameworks.add_option(parser, "each one that is installed")
     parser.add_argument("--recipe", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--skip", metavar="GLOB", help="layers to leave in bfloat16: 'block1.*fc2'")
+    parser.add_argument("--products", nargs="+", choices=PRODUCTS, help="only these of theirs")
     parser.add_argument("--seeds", type=int, default=3, metavar="N")
     for name in "width", "layers", "steps":
         parser.add_argument(f"--{name}", type=int, metavar="N", help="default: by the device")
@@ -170,6 +180,8 @@ def main() -> None:
                 check_integer(f"--{name}", value, 1, 1_000_000)
         if (options.width or 0) % ON_GPU.heads:
             raise ValueError(f"--width must be a multiple of {ON_GPU.heads}; got {options.width}")
+        if options.products and not options.skip:
+            raise ValueError("--products needs --skip; for every layer, give --skip '*'")
         plot.check(options.plot)
         runs = gather(options)
     except (ValueError, OSError, ImportError) as error:

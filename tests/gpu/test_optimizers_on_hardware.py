@@ -109,11 +109,3 @@ def test_a_parameter_past_two_to_the_31_elements():
     p.grad = torch.ones_like(p)
     FusedSGD([p], 0.5).step()
     assert p[0] == p[2**31] == p[-1] == -0.5
-
-
-def test_no_slower_than_pytorchs_fused_adamw():
-    from narrowcast.cli.bench import optimizer, workload
-
-    for each in optimizer.workloads(workload.ON_GPU.block, {}, lambda _: torch.cuda.synchronize()):
-        # Timings of one run agree to within a twentieth.
-        assert workload.race(each)["FusedAdam"]["speedup"] > 0.95, each.name

@@ -191,7 +191,7 @@ def test_aux_loss_and_odd_logits(function):
 
 
 def test_the_benchmarks_variants_agree():
-    there, back = bench.workloads((8, 4, 5, 2), "float32", print)
+    there, back = bench.workloads((8, 4, 5, 2), "float32")
     for each in there, back:
         *results, copy = (build().step() for build in each.variants.values())
         assert 2 * copy.nbytes == each.moved == (8 + 16) * 4 * 4

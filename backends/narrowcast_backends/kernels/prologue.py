@@ -128,7 +128,7 @@ def _activate(
         slopes = (slope,)
     else:
         b, b_slope = curve(tl.load(pointers + width, inside, 0.0).to(tl.float32), SECOND)
-        value, slopes = value * b, (slope * b, b_slope * value)
+        value, slopes = value * b, (slope * b, b_slope * value)  # type: ignore[assignment]
     return value, slopes
 
 
@@ -170,7 +170,7 @@ def load_both(
     grad = tiles.load_wide(g, r, c, rows, width)
     gradients = (_rounded(grad * slopes[0], inside, FORMULA),)
     if len(slopes) == 2:
-        gradients = gradients[0], _rounded(grad * slopes[1], inside, FORMULA)
+        gradients = gradients[0], _rounded(grad * slopes[1], inside, FORMULA)  # type: ignore[assignment]
     return _rounded(value, inside, FORMULA), gradients
 
 

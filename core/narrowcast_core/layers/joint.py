@@ -11,7 +11,6 @@ from typing import NamedTuple
 from narrowcast_core.host import Array, Arrays, Host
 from narrowcast_core.layers.linear import Gradient, Linear
 from narrowcast_core.layers.operands import Copies, Quantizer
-from narrowcast_core.numerics.delayed import GRAD, INPUT
 from narrowcast_core.ops.quantize import STATE, SUMS
 from narrowcast_core.ops.quantize_both import QuantizeBoth
 from narrowcast_core.ops.transpose import transposed
@@ -26,7 +25,7 @@ class Joint(NamedTuple):
     @staticmethod
     def of(first: Linear, second: Linear, branches: int) -> "Joint | None":
         """None where the Casts, or the gradients that are wanted, do not allow it."""
-        of_gradient, of_activation = first._quantizers[GRAD], second._quantizers[INPUT]
+        (_, _, of_gradient), (of_activation, _, _) = first._quantizers, second._quantizers
         if first._precise or not isinstance(of_activation, Quantizer):
             return None
         op, activated = of_gradient.op, of_activation.later.cols

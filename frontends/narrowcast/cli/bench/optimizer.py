@@ -9,7 +9,7 @@ from torch import Tensor
 
 import narrowcast.torch as te
 from narrowcast.cli.bench import llama
-from narrowcast.cli.bench.training import built, randn
+from narrowcast.cli.bench.training import built, randn, wait
 from narrowcast.cli.bench.workload import Block, Variant, Workload
 from narrowcast.recipe import Recipe
 from narrowcast.torch.optimizers import FusedAdam
@@ -35,9 +35,7 @@ def _variant(make: Callable[[], list[Tensor]], kind: Any, **options: Any) -> Cal
     return build
 
 
-def workloads(
-    block: Block, recipes: Mapping[str, Recipe], wait: Callable[..., Any]
-) -> Iterator[Workload]:
+def workloads(block: Block, recipes: Mapping[str, Recipe]) -> Iterator[Workload]:
     def weights(dtype: str, recipe: Recipe | None = None) -> list[Tensor]:
         model = built(functools.partial(llama.StockBlock, block), dtype)
         if recipe:

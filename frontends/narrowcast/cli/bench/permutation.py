@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 
 import narrowcast.torch as te
-from narrowcast.cli.bench.training import randn
+from narrowcast.cli.bench.training import randn, wait
 from narrowcast.cli.bench.workload import Variant, Workload, for_each
 from narrowcast.torch import _routing
 from narrowcast.torch._host import default_device
 from narrowcast.torch.router import fused_topk_with_score_function
 
 
-def _workload(
-    name: str, moved: int, wait: Callable[..., Any], steps: dict[str, Callable[[], Any]]
-) -> Workload:
+def _workload(name: str, moved: int, steps: dict[str, Callable[[], Any]]) -> Workload:
     """`moved` is the least that must be read and written; the copy reads half and writes half."""
 
     def copy() -> Variant:
@@ -25,9 +23,7 @@ def _workload(
     return Workload(name, for_each(Variant, steps) | {"copy": copy}, wait, moved, peers=("copy",))
 
 
-def workloads(
-    shape: tuple[int, int, int, int], dtype: str, wait: Callable[..., Any]
-) -> Iterator[Workload]:
+def workloads(shape: tuple[int, int, int, int], dtype: str) -> Iterator[Workload]:
     """`shape` is the tokens, their width, the experts and a token's choices. Sorting is timed."""
     tokens, width, experts, k = shape
     x = randn((tokens, width), dtype)
@@ -59,5 +55,5 @@ def workloads(
         "by a mask": lambda: te.moe_unpermute(y, row_map, probs),
         "by indices": lambda: te.moe_unpermute(y, slots, weights, map_type="index"),
     }
-    yield _workload(f"permute {label}", moved, wait, there)
-    yield _workload(f"unpermute {label}", moved, wait, back)
+    yield _workload(f"permute {label}", moved, there)
+    yield _workload(f"unpermute {label}", moved, back)

@@ -87,9 +87,9 @@ def workloads(
     if "memory" in kinds:
         yield tools.memory(sizes.small_block, dtype, recipes)
     if "optimizer" in kinds:
-        yield from optimizer.workloads(block, recipes, wait)
+        yield from optimizer.workloads(block, recipes)
     if "permutation" in kinds:
-        yield from permutation.workloads(sizes.permutation, dtype, wait)
+        yield from permutation.workloads(sizes.permutation, dtype)
     if "cross-entropy" in kinds:
         yield cross_entropy.workload(sizes.logits)
     if "quantize" in kinds:
