@@ -5,6 +5,7 @@ its launches, and no more.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, cast
 
@@ -34,6 +35,10 @@ def _specs(arrays: Iterable[_StandIn | None]) -> Specs:
     return tuple(x.spec if x else None for x in arrays)
 
 
+# A new row count changes no route of a weight's, and layers of one width share their input's.
+_route = functools.lru_cache(maxsize=256)(Dispatcher.route)
+
+
 class Recording(NamedTuple):
     executable: Executable
     conversions: list[tuple[int, str]]
@@ -52,7 +57,7 @@ class _Recorder:
         self.calls: list[tuple[Op, Executable, list[_StandIn | None]]] = []
 
     def run(self, op: Op, *arrays: _StandIn | None) -> Arrays:
-        route = self._dispatcher.route(op, _specs(arrays), self._device)
+        route = _route(self._dispatcher, op, _specs(arrays), self._device)
         if not isinstance(route, Executable) or route.program.table is not None:
             _refuse()
         fresh = [_StandIn(spec) for spec in route.program.fresh]

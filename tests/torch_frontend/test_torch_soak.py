@@ -87,6 +87,16 @@ def test_an_op_outlives_a_dispatch_mode_only_in_a_graph(soak):
     assert_equal(graph(x), want)
 
 
+def test_a_compiled_function_finds_a_recipe_that_the_collector_has_frozen(soak):
+    layer, x, recipe = linear(), randn(7, 24), RECIPES["row"]  # Older than the fixture.
+
+    def run(x):
+        with te.autocast(recipe=recipe, emulate=True):
+            return layer(x)
+
+    assert_equal(torch.compile(run, backend="eager", fullgraph=True)(x), run(x))
+
+
 def test_trials_of_new_recipes_are_forgotten(soak):
     modes = []
     for _ in range(100):

@@ -114,7 +114,9 @@ def _register_traced(identity: int, emulate: bool) -> str:
     """Taking the recipe's `id` makes Dynamo guard on it; PyTorch 2.11 cannot pass the object."""
     recipe = get_default_recipe()
     if identity:
-        recipe = check_recipe(next((x for x in gc.get_objects() if id(x) == identity), None))
+        # After `gc.freeze()` the recipe is not listed, but what Dynamo holds it in is.
+        held = (x for holder in gc.get_objects() for x in (holder, *gc.get_referents(holder)))
+        recipe = check_recipe(next((x for x in held if id(x) == identity), None))
     dispatch.current().admit_if_forced(setting := Setting.of(recipe, emulate))
     return _context.register(setting)
 
