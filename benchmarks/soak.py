@@ -189,9 +189,9 @@ def survey(owned: Iterable[object]) -> dict[str, Any]:
 def empty_caches() -> None:
     """Those that have a limit."""
     for group in survey(()).values():
-        for cache in filter(callable, group):
-            if cache.cache_info().maxsize is not None:
-                cache.cache_clear()
+        for each in group:
+            if hasattr(each, "cache_info") and each.cache_info().maxsize is not None:
+                each.cache_clear()
     gc.collect()
 
 
