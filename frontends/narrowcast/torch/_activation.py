@@ -9,6 +9,7 @@ from torch import Tensor
 from narrowcast.torch._host import dtype_name
 from narrowcast.torch._layer_host import LAYER_HOST, as_rows, own, refuse_second_derivative, shaped
 from narrowcast.torch._linear import concrete
+from narrowcast.torch._tracing import is_tracing
 from narrowcast_core.host import Arrays
 from narrowcast_core.numerics import activations
 from narrowcast_core.ops.apply import Apply
@@ -45,7 +46,7 @@ def activate(
     h: Tensor, factors: Tensor | None, activation: tuple[str, tuple[tuple[str, float], ...]]
 ) -> Tensor:
     """`activation` is a name and the items of its parameters. `factors` has one for each row."""
-    if torch.compiler.is_compiling():
+    if is_tracing():
         activation = concrete(activation)
     ops = _ops(*activation, None if factors is None else factors.dtype)
     y: Tensor = _Activation.apply(as_rows(h), factors, ops)  # type: ignore[no-untyped-call]

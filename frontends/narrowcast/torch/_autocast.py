@@ -7,13 +7,12 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch._guards import TracingContext
 
 from narrowcast.torch import _context
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import default_device, describe
+from narrowcast.torch._tracing import is_tracing, never_compile_alone
 from narrowcast_backends import dispatch
 from narrowcast_backends.dispatch import Dispatcher
 from narrowcast_core.checks import check_flag
@@ -25,13 +24,6 @@ _R = TypeVar("_R")
 
 _traced: list[str | None] = []
 """The keys of the contexts that Dynamo has entered while tracing. It is empty at run time."""
-
-
-def is_tracing() -> bool:
-    """`is_compiling` for this thread. PyTorch's own is true in all of them while one compiles."""
-    return torch.compiler.is_dynamo_compiling() or (
-        torch.compiler.is_compiling() and TracingContext.try_get() is not None
-    )
 
 
 def traced_bindings() -> list[tuple[str | None, str]]:
@@ -207,18 +199,7 @@ class autocast:
             _context.leave(failed=kind is not None)
 
 
-def never_compile_alone(*functions: Callable[..., Any], callees: bool = False) -> None:
-    """For a pair that enters and leaves a scope. Dynamo may trace both, with all between them.
-
-    After a graph break it would compile each on its own, and the layers that run eagerly between
-    them would miss the recipe. With `callees`, what these functions call may still be compiled.
-    """
-    below = FrameAction.DEFAULT if callees else FrameAction.SKIP
-    for function in functions:
-        set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, below))
-
-
-never_compile_alone(autocast.__enter__, autocast.__exit__, is_tracing)
+never_compile_alone(autocast.__enter__, autocast.__exit__)
 
 
 def fp8_autocast(

@@ -22,6 +22,7 @@ import torch.distributed as dist
 from narrowcast.torch import _checkpoints, _recipes_in_step
 from narrowcast.torch._amaxes import Reduction
 from narrowcast.torch._delayed import Backward, Region
+from narrowcast.torch._tracing import is_tracing
 from narrowcast_core.numerics.delayed import AMAX, DEFAULT_LENGTH, History
 from narrowcast_core.plan import Plan, Recipe, Setting
 
@@ -164,7 +165,7 @@ def is_replaying() -> bool:
 
 def is_graphed() -> bool:
     """In `make_graphed_callables`. Its backward graph cannot draw the forward's numbers again."""
-    return not torch.compiler.is_compiling() and getattr(current().region, "two_graphs", False)
+    return not is_tracing() and getattr(current().region, "two_graphs", False)
 
 
 def __getattr__(name: str) -> Any:

@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from narrowcast.torch import _context, _dtensor, _linear, _norm, _splitting, _stand_ins, _watching
-from narrowcast.torch._autocast import active_key, is_tracing, layer_key, state_width
+from narrowcast.torch._autocast import active_key, layer_key, state_width
 from narrowcast.torch._names import is_named, needs_names, product_names
 from narrowcast.torch._postponed import queue_of
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast.torch.tensor._tensor import QuantizedTensor, plain

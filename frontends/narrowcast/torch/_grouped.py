@@ -12,6 +12,7 @@ from narrowcast.torch._autocast import active_key, state_width
 from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._layer_host import as_rows, is_real, shaped
 from narrowcast.torch._postponed import queue_of
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch._upload import Mirror
 from narrowcast.torch.module._microbatches import Microbatched
 from narrowcast.torch.module._scaled import Scaled
@@ -32,7 +33,7 @@ def sizes_on_host(sizes: Any, groups: int, rows: int, spare: bool = False) -> li
 
 def _sizes_for(x: Tensor, sizes: Any, groups: int) -> Any:
     """On the device of `x`. A tensor that is there already may leave rows over."""
-    compiling = torch.compiler.is_compiling()
+    compiling = is_tracing()
     if isinstance(sizes, Tensor):
         sizes = sizes.int() if sizes.dtype in _NARROW else sizes
         if sizes.shape != (groups,) or sizes.dtype not in (torch.int32, torch.int64):

@@ -14,6 +14,7 @@ from narrowcast.torch import _checkpoints
 from narrowcast.torch._delayed import Backward
 from narrowcast.torch._host import write_back
 from narrowcast.torch._leaves import leaves_behind
+from narrowcast.torch._tracing import is_tracing
 from narrowcast_core.checks import UnsupportedError
 from narrowcast_core.host import Arrays
 
@@ -82,7 +83,7 @@ def queue_of(layer: Any) -> Queue | None:
     if (queue := layer._postponed) is None:
         return None
     training = torch.is_grad_enabled()
-    if not training and (torch.compiler.is_compiling() or not _checkpoints.will_replay()):
+    if not training and (is_tracing() or not _checkpoints.will_replay()):
         return None
     ddp = DistributedDataParallel._active_ddp_module and not layer.fuse_wgrad_accumulation
     if ddp or layer._is_fsdp_managed_module:

@@ -15,6 +15,7 @@ from narrowcast.torch import _context, _seeds
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import HOST, default_device
 from narrowcast.torch._random import CudaRNGStatesTracker
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch._upload import is_capturing
 from narrowcast_core.checks import UnsupportedError
 
@@ -117,9 +118,7 @@ def checkpoint(
         use_reentrant, context_fn, determinism_check, debug: as in `torch.utils.checkpoint`.
     """
     options: dict[str, Any] = {"determinism_check": determinism_check, "debug": debug}
-    if torch.compiler.is_compiling() and not (
-        distribute_saved_activations or get_rng_state_tracker
-    ):
+    if is_tracing() and not (distribute_saved_activations or get_rng_state_tracker):
         options |= {} if context_fn is stock.noop_context_fn else {"context_fn": context_fn}
         bound = functools.partial(function, **kwargs)
         return stock.checkpoint(bound, *args, use_reentrant=False, **options)

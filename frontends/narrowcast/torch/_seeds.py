@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from narrowcast.torch._tracing import is_tracing
+
 
 def generator_of(device: torch.device) -> torch.Generator:
     if device.type == "cuda":
@@ -19,7 +21,7 @@ def generator_of(device: torch.device) -> torch.Generator:
 
 
 def _drawn(device: torch.device) -> Tensor:
-    if device.type != "cuda" or torch.compiler.is_compiling():
+    if device.type != "cuda" or is_tracing():
         return torch.randint(2**62, (), device="cpu")
     # The host would have to wait for a number from the GPU, but it has that generator's state.
     generator = generator_of(device)
@@ -30,7 +32,7 @@ def _drawn(device: torch.device) -> Tensor:
 
 def draw(device: torch.device, get_tracker: Callable[[], Any] | None, place: int) -> Tensor:
     """A seed, on the CPU. A graph cannot fork a tracker, so there `place` alone sets it apart."""
-    if get_tracker is None or torch.compiler.is_compiling():
+    if get_tracker is None or is_tracing():
         return _drawn(device) + place
     with get_tracker().fork():
         return _drawn(device) + place

@@ -14,6 +14,7 @@ from torch import Tensor
 from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._layer_host import LAYER_HOST, is_eager
 from narrowcast.torch._routing import collect, room, spread
+from narrowcast.torch._tracing import is_tracing
 from narrowcast_core.checks import check_choice
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers import routing
@@ -133,7 +134,7 @@ def moe_permute_and_pad_with_probs(
     _check(inp, probs=probs, routing_map=routing_map, tokens_per_expert=tokens_per_expert)
     if isinstance(align_size, bool) or not isinstance(align_size, int) or align_size < 1:
         raise ValueError(f"align_size must be a positive integer; got {align_size!r}")
-    tracing = torch.compiler.is_compiling()
+    tracing = is_tracing()
     stated = (tokens_per_expert if tracing else tokens_per_expert.cpu()).long()
     rows = ((stated.clamp(min=0) + (align_size - 1)) // align_size * align_size).sum().item()
     torch._check(rows >= 0)

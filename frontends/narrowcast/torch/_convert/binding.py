@@ -15,8 +15,9 @@ from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._pytree import tree_leaves
 
 from narrowcast.torch import _context
-from narrowcast.torch._autocast import active_source, never_compile_alone, traced_bindings
+from narrowcast.torch._autocast import active_source, traced_bindings
 from narrowcast.torch._saving.preflight import check_running_load
+from narrowcast.torch._tracing import never_compile_alone
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast_core.plan import Recipe, Setting
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from narrowcast.torch._context import is_graphed
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.attention import _ops
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast_core.attention import plain
@@ -99,7 +100,7 @@ def _as_one_op(call: Call, x: Operands) -> Result:
 
 def attend(call: Call, x: Operands) -> Result:
     x = located(ARITHMETIC, call, x)
-    if torch.compiler.is_compiling():
+    if is_tracing():
         return _as_one_op(call, x)
     drop = functools.partial(torch.nn.functional.dropout, p=call.dropout)
     if x.query.shape[1] <= plain.CHUNK:

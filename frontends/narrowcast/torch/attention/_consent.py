@@ -13,6 +13,7 @@ from torch import Tensor
 
 from narrowcast.torch._agreement import agree, compare, exchange
 from narrowcast.torch._collectives import process_group
+from narrowcast.torch._tracing import is_tracing
 from narrowcast_core.collectives import Group
 
 _WHAT = "DotProductAttention under context parallelism"
@@ -72,7 +73,7 @@ def check(
     names = ";".join([group.name for group in groups])
     text = ";".join([f"{name}={value}" for name, value in settings.items()])
     given = [x if isinstance(x, Tensor) else None for x in arrays]
-    if torch.compiler.is_compiling():
+    if is_tracing():
         return _checked(table, names, text, [x if x is None else x.detach() for x in given])  # type: ignore[no-any-return]
     _check(table, names, text, given)
     return None

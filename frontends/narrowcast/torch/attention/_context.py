@@ -14,6 +14,7 @@ from torch import Tensor
 
 from narrowcast.torch import _seeds
 from narrowcast.torch._collectives import as_group
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.attention import _blockwise, _exchange, _fp8, _kernels
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast.torch.attention._sequences import Side, Sides, check_chunks, require
@@ -129,7 +130,7 @@ def checked(cp: Context, call: Call, sides: Sides | None, q: Tensor, k: Tensor) 
 
 def choose(cp: Context | None, call: Call, device: torch.device, seeded: bool) -> tuple[str, Call]:
     """The kernel, and the call as it gets it. A graph can seed only kernels that run by blocks."""
-    partial = seeded and torch.compiler.is_compiling()
+    partial = seeded and is_tracing()
     if cp is not None:
         size = 1 if cp.heads is None else cp.heads.size
         groups = call.groups // math.gcd(call.groups, size)

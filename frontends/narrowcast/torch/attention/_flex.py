@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.attention._arithmetic import ARITHMETIC, widened
 from narrowcast_core.attention.call import Call
 from narrowcast_core.attention.operands import PADDING, Operands, Tokens
@@ -126,7 +127,7 @@ def _compiled(call: Call) -> Callable[[Call, Operands], Result]:
 
 
 def attend(call: Call, x: Operands) -> Result:
-    if torch.compiler.is_compiling():
+    if is_tracing():
         return _attend(call, x)
     # Sizes of 1, strides and gradient modes each take a graph, and the default allows only 8.
     with torch._dynamo.config.patch(recompile_limit=64):

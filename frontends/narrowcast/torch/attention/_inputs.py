@@ -8,6 +8,7 @@ from torch import Tensor
 
 from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._host import dtype_name
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.attention import _sequences
 from narrowcast.torch.attention._sequences import Packing, Sides
 from narrowcast.torch.module._arguments import check_compatibility
@@ -35,7 +36,7 @@ def check_keywords(arguments: Mapping[str, Any]) -> None:
 
 def _same(a: Any, b: Any) -> bool:
     """A reentrant checkpoint detaches each argument, and must yet get the same kernel twice."""
-    if a is b or torch.compiler.is_compiling():
+    if a is b or is_tracing():
         return a is b
     if not isinstance(a, Tensor) or not isinstance(b, Tensor):
         return False

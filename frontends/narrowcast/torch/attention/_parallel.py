@@ -9,6 +9,7 @@ from torch import Tensor
 
 from narrowcast.torch import _seeds
 from narrowcast.torch._collectives import process_group
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.attention import _consent, _context
 from narrowcast.torch.module._parallel import Marked, Member, Membership
 from narrowcast.torch.module.base import Leaf
@@ -97,6 +98,6 @@ class Parallel(Member, Marked, Leaf):
         if self._membership is None and self.tp_size > 1 and dist.is_initialized():
             rank = dist.get_rank()
         # In a graph a fork would be a break, and the place already sets a split rank apart.
-        if tracker is None or (split and torch.compiler.is_compiling()):
+        if tracker is None or (split and is_tracing()):
             return _seeds.draw(device, None, self._place(rank))
         return _drawn_in_fork(device, tracker, self._place(rank))  # type: ignore[no-any-return]

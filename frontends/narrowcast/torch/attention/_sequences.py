@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.attention._arithmetic import ARITHMETIC
 from narrowcast_core.attention.context import multiple
 from narrowcast_core.attention.operands import Tokens
@@ -37,7 +38,7 @@ def cumulative(lengths: Tensor) -> Tensor:
 
 def require(holds: Tensor, message: str, got: Tensor) -> None:
     """Raises where looking costs nothing. Otherwise the device asserts, when it gets there."""
-    if holds.device.type != "cpu" or torch.compiler.is_compiling():
+    if holds.device.type != "cpu" or is_tracing():
         torch._assert_async(holds.all(), message)
     elif not holds.all():
         raise ValueError(f"{message}; got {got.tolist()}")

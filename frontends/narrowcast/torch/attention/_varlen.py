@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.attention._arithmetic import widened
 from narrowcast.torch.attention._sequences import Side, Sides
 from narrowcast_core.attention.blocks import Partial
@@ -127,7 +128,7 @@ def attend(call: Call, x: Operands, sides: Sides | None) -> Tensor:
     queries, keys = sides = sides or (_whole(x.query), _whole(x.key))
     (q, k, v), orders = _operands(call, x, sides)
     q_bounds, k_bounds = queries.bounds, keys.bounds
-    if torch.compiler.is_compiling():  # Dynamo refuses one tensor as two arguments.
+    if is_tracing():  # Dynamo refuses one tensor as two arguments.
         k, v, k_bounds = k.view_as(k), v.view_as(v), k_bounds.view_as(k_bounds)
     operands = q, k, v, x.sinks, q_bounds, k_bounds, keys.used
     out = _Flash.apply(*operands, *_limits(call, *sides), call)  # type: ignore[no-untyped-call]

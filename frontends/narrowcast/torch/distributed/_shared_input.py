@@ -11,6 +11,7 @@ from narrowcast.torch import _context, _dtensor, _splitting
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch._host import device_capabilities
 from narrowcast.torch._layer_host import LAYER_HOST, as_rows, is_real
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.tensor._tensor import QuantizedTensor
 from narrowcast_core.host import Arrays
 from narrowcast_core.layers.operands import Quantizer
@@ -79,6 +80,6 @@ def gather(x: DTensor, seen: set[Any]) -> Tensor:
     key, sequences = active_key(), _dtensor.sequences(x, x.placements[0])
     if key is None or key.endswith(_context.BY_NAME) or not sequences:
         return x.redistribute(placements=[Replicate()])
-    if not torch.compiler.is_compiling():
+    if not is_tracing():
         _check(seen, x, key)
     return _gather(x, key, sequences)  # type: ignore[no-any-return]

@@ -9,19 +9,20 @@ from torch import Tensor
 from narrowcast.torch import _checkpoints, _context
 from narrowcast.torch._accumulation import TICKET, main_grad_of
 from narrowcast.torch._delayed import Region
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.module._scaled import Scaled
 from narrowcast_core.host import Arrays
 
 
 def _eager_region() -> Region | None:
-    return None if torch.compiler.is_compiling() else _context.current().region
+    return None if is_tracing() else _context.current().region
 
 
 def _accumulation(weight: Tensor | None, first: bool | None) -> tuple[Any, ...] | None:
     """The fields of `Accumulation`."""
     if weight is None or not weight.requires_grad:
         return None
-    compiling, training = torch.compiler.is_compiling(), torch.is_grad_enabled()
+    compiling, training = is_tracing(), torch.is_grad_enabled()
     main_grad, placeholder = None, hasattr(weight, "grad_added_to_main_grad")
     if compiling and training:
         main_grad = main_grad_of(weight)
@@ -50,7 +51,7 @@ class Microbatched(Scaled):
             found = tuple([_accumulation(weight, first) for weight in weights])
             if any(each is not None for each in found):
                 accumulations = found
-                if torch.compiler.is_compiling() and torch.is_grad_enabled():
+                if is_tracing() and torch.is_grad_enabled():
                     ticket = TICKET
         return accumulations, ticket, self._cached_weights(key, first)
 

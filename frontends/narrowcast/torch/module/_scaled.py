@@ -9,6 +9,7 @@ from torch import Tensor
 from narrowcast.torch import _amaxes
 from narrowcast.torch._delayed import fresh_state
 from narrowcast.torch._saving import preflight, scales, weights
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.tensor._tensor import QuantizedTensor, is_quantized, local
 from narrowcast_core.numerics.delayed import PAST, TENSORS
 
@@ -74,7 +75,7 @@ class Scaled(torch.nn.Module):
         """The state, made to hold `width` columns on `device` if it does not yet."""
         state = self._scaling
         if state.device != device or state.dtype is not torch.float32 or state.shape[1] < width:
-            if torch.compiler.is_compiling():
+            if is_tracing():
                 self._scaling = _fitted(state, width, device)
             else:
                 with torch.inference_mode(False):

@@ -14,6 +14,7 @@ from torch.nn import Module
 
 from narrowcast.torch import _context
 from narrowcast.torch._autocast import active_key
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.ops import _chains, _fusions
 from narrowcast.torch.ops._builtin import Builtin, refuse_keywords
 from narrowcast.torch.ops._chains import Step
@@ -154,7 +155,7 @@ _outside_graph = torch.compiler.disable(lambda run, *arguments: run(*arguments),
 
 def run(owner: Module, x: Any, extras: Sequence[Any]) -> Any:
     """A container's modules."""
-    if not torch.compiler.is_compiling():
+    if not is_tracing():
         return _run_eagerly(owner, x, extras)
     units, fusions = _units(owner), len(_fusions.REGISTERED)
     stock = all([module._is_stock for module, fusible in units if fusible])  # noqa: C419 (for Dynamo)
@@ -169,7 +170,7 @@ def _run_custom(op: BasicOperation, x: Any, extras: Sequence[Any], kwargs: dict[
 
 
 def run_alone(op: BasicOperation, x: Any, extras: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    if not torch.compiler.is_compiling():
+    if not is_tracing():
         _leave_meta([op], x)
     if not op._is_stock:
         return _outside_graph(_run_custom, op, x, extras, kwargs)

@@ -11,6 +11,7 @@ from narrowcast.torch import _context, _functional
 from narrowcast.torch._autocast import active_key
 from narrowcast.torch._host import device_capabilities
 from narrowcast.torch._layer_host import refuse_second_derivative
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.ops._builtin import Affine, Builtin
 from narrowcast.torch.ops.op import OperationContext
 from narrowcast.torch.tensor._tensor import QuantizedTensor, plain, quantize
@@ -181,7 +182,7 @@ class Quantize(Affine):
     def _key(self) -> str | None:
         if (key := active_key()) is None:
             return None
-        if not torch.compiler.is_compiling():
+        if not is_tracing():
             _context.remember()  # For a checkpoint that holds no product.
         return _functional.keys_of(self, key)[0]  # type: ignore[arg-type]
 

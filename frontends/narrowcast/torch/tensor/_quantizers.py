@@ -12,6 +12,7 @@ from torch import Tensor
 from narrowcast.torch._checks import check_tensors
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import device_capabilities, dtype_name, resolve_device
+from narrowcast.torch._tracing import is_tracing
 from narrowcast.torch.tensor._kinds import FORMATS, DType
 from narrowcast.torch.tensor._storage import quantize_values
 from narrowcast.torch.tensor._tensor import QuantizedTensor, quantize
@@ -214,7 +215,7 @@ class Float8Quantizer(Quantizer):
         return self.scale.detach().to(tensor.device)
 
     def _adopt(self, made: QuantizedTensor) -> QuantizedTensor:
-        if not torch.compiler.is_compiling():
+        if not is_tracing():
             made._multiplier = self._multiplier
         return made
 
