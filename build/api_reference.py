@@ -31,6 +31,7 @@ writes these three pages from the code."""
 
 EXPLAINED = {
     "hardware.md#what-is-native": "capabilities",
+    "hardware.md#choosing-a-backend": "FallbackWarning",
     "ops.md#your-own-triton-kernel": "launch",
     "recipes.md#quantizing-one-tensor": "Cast Quantized quantize",
     "recipes.md#your-own-recipe": "*.CustomRecipe *.History *.Plan *.Product *.QuantizerRole",
