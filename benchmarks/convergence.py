@@ -23,6 +23,7 @@ from narrowcast.cli._output import progress
 from narrowcast.cli.demo import plot, text
 from narrowcast.cli.demo.task import Size
 from narrowcast.recipe import Rule, Rules
+from narrowcast_backends import dispatch
 from narrowcast_core.checks import check_integer
 from narrowcast_core.plan import PRODUCTS
 from narrowcast_core.recipes import RECIPES
@@ -52,8 +53,8 @@ def held_out(data: bytes, size: Size) -> Any:
 def train(of: dict[str, Any], size: Size, data: bytes) -> Run:
     framework, name, seed = of["framework"], of["recipe"], of["seed"]
     recipe = RECIPES.get(name)
-    if recipe and "skip" in of:
-        recipe = Rules(recipe, [Rule(of["skip"], None, of["products"])])
+    if recipe and "precise" in of:
+        recipe = Rules(recipe, [Rule("*", None, of["precise"])])
     cut = len(data) - len(data) // 10
     unseen = held_out(data[cut:], size)
     made = _frameworks.load("demo", framework).Trainer
@@ -88,14 +89,22 @@ def gather(options: argparse.Namespace) -> dict[str, dict[str, list[Run]]]:
     names = dict.fromkeys([BASELINE, *options.recipe])
     runs: dict[str, dict[str, list[Run]]] = {}
     for framework in _frameworks.choose(options.framework):
-        size = ON_GPU if _frameworks.device(framework).kind == "gpu" else ON_CPU
+        device = _frameworks.device(framework)
+        size = ON_GPU if device.kind == "gpu" else ON_CPU
         given = {key: getattr(options, key) for key in ("width", "layers", "steps")}
         size = replace(size, **{key: value for key, value in given.items() if value})
+        passes = size.steps * size.batch * size.context / max(0.9 * len(data), 1)
+        here = dispatch.current().capabilities(device)
+        emulated = [name for name in options.recipe if not here.supports(RECIPES[name])]
+        print(f"{framework} on {here.arch}: {size}, {passes:.1f} passes over the text")
+        print(f"  emulated: {emulated}; products left in bfloat16: {options.precise or []}")
         for name, seed in itertools.product(names, range(options.seeds)):
             of = {"framework": framework, "recipe": name, "seed": seed, **vars(size)}
             of["text"] = hashlib.sha256(data).hexdigest()[:16]
-            if options.skip and name != BASELINE:
-                of |= {"skip": options.skip, "products": options.products or PRODUCTS}
+            if options.precise and name != BASELINE:
+                of["precise"] = [product for product in PRODUCTS if product in options.precise]
+            if device.kind == "gpu":
+                of |= {"arch": device.arch, "backend": dispatch.current().name}
             if (run := done.get(json.dumps(of, sort_keys=True))) is None:
                 with options.results.open("ab+") as file:
                     run = {"of": of, **train(of, size, data)}
@@ -168,8 +177,7 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, default=Path("convergence.png"), metavar="FILE")
     _frameworks.add_option(parser, "each one that is installed")
     parser.add_argument("--recipe", nargs="+", choices=RECIPES, default=list(RECIPES))
-    parser.add_argument("--skip", metavar="GLOB", help="layers to leave in bfloat16: 'block1.*fc2'")
-    parser.add_argument("--products", nargs="+", choices=PRODUCTS, help="only these of theirs")
+    parser.add_argument("--precise", nargs="+", choices=PRODUCTS, help="leave these in bfloat16")
     parser.add_argument("--seeds", type=int, default=3, metavar="N")
     for name in "width", "layers", "steps":
         parser.add_argument(f"--{name}", type=int, metavar="N", help="default: by the device")
@@ -180,8 +188,6 @@ def main() -> None:
                 check_integer(f"--{name}", value, 1, 1_000_000)
         if (options.width or 0) % ON_GPU.heads:
             raise ValueError(f"--width must be a multiple of {ON_GPU.heads}; got {options.width}")
-        if options.products and not options.skip:
-            raise ValueError("--products needs --skip; for every layer, give --skip '*'")
         plot.check(options.plot)
         runs = gather(options)
     except (ValueError, OSError, ImportError) as error:

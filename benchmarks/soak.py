@@ -275,4 +275,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except (ValueError, ImportError) as error:
+        sys.exit(f"error: {error}")

@@ -139,7 +139,7 @@ def _for(table: dict[str, Any], arch: str) -> Any:
 def _cases(arch: str, everything: bool) -> Iterator[tuple[str, Op, Specs]]:
     """Each recipe's ops. The usual ones reach every branch of every kernel between them."""
     usual = {
-        "delayed": ("swiglu gradient", "fprop"),
+        "delayed": ("swiglu gradient", "fprop", *["both"] * (arch == "sm90")),
         "current": ("stacked", "both", "dgrad"),
         "row": ("norm",),
         "block": ("x", "w", "fprop", "dequantize", "decode", "transpose"),

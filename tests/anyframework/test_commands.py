@@ -220,6 +220,22 @@ def test_bench_outlives_failures_and_saves_as_it_goes(
     assert printed.endswith(f"{framework_name}, w: block\nFAILED {framework_name}, mlp: all\n")
 
 
+def test_a_variant_that_fails_in_a_later_round_loses_no_other(brief):
+    calls = iter(range(4))  # As many as come before the rounds.
+    variants = {"plain": list, "ours": list, "peer": lambda: next(calls)}
+    made = workload.for_each(workload.Variant, variants)
+    results = workload.race(workload.Workload("w", made, id, peers=("peer",)))
+    assert ["speedup" in result for result in results.values()] == [True, True, False]
+    assert (results["peer"]["error"], results["peer"]["failed"]) == ("StopIteration:", False)
+
+
+def test_a_run_that_times_nothing_leaves_the_saved_one(tmp_path):
+    pytest.importorskip("jax")
+    (path := tmp_path / "r.json").write_text("earlier")
+    assert main(["bench", "--framework", "jax", "--workload", "graph", "--save", str(path)]) == 0
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["earlier"]
+
+
 def test_a_saved_report_compares_the_frameworks_and_is_drawn_as_text(capsys, tmp_path):
     name, path, picture = "$x^$ <b> 1 x 2", tmp_path / "r.json", tmp_path / "r.svg"
     results = [

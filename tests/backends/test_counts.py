@@ -4,10 +4,8 @@ import runpy
 from collections import Counter
 
 import pytest
-import torch
 
-import narrowcast.torch as te
-from narrowcast.cli.bench import llama, workload
+import narrowcast as nc
 from narrowcast_backends import dispatch
 from narrowcast_backends.program import Launch
 from support import RECIPES, ROOT
@@ -54,6 +52,9 @@ def test_the_documented_counts_are_these():
 
 @pytest.mark.parametrize(("name", "most"), [("delayed", 40), ("current", 48), ("block", 36)])
 def test_a_llama_block_copies_nothing(name, most):
+    torch = pytest.importorskip("torch")
+    from narrowcast.cli.bench import llama, workload
+
     dispatcher, steps = dispatch.Dispatcher("cuda", "sm90"), []
     dispatcher.backend.runtime.bind = lambda step, device: lambda *_: steps.append(step)
     layer = llama.FusedBlock(workload.Block(2, 256, 512, 1024, 4, 2)).cpu().bfloat16()
@@ -61,7 +62,7 @@ def test_a_llama_block_copies_nothing(name, most):
     x = torch.zeros(2, 256, 512, dtype=torch.bfloat16, requires_grad=True)
     g = torch.zeros_like(x)
     with dispatch.using(dispatcher), torch.profiler.profile(record_shapes=True) as profile:
-        with te.autocast(recipe=RECIPES[name]):
+        with nc.torch.autocast(recipe=RECIPES[name]):
             y = layer(x)
         y.backward(g)
     assert sum(not isinstance(step, Launch) for step in steps) == 12

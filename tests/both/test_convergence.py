@@ -46,8 +46,8 @@ def test_both_frameworks_train_one_model_and_no_run_is_repeated(run, tmp_path, c
     assert len(SCRIPT["stored"](results)) == 6
 
 
-def test_skipping_the_forward_products_leaves_only_the_gradients_quantized(run, tmp_path):
-    assert run("--framework torch --steps 2 --skip block0.* --products fprop --text text") == 0
+def test_precise_forward_products_leave_only_the_gradients_quantized(run, tmp_path):
+    assert run("--framework torch --steps 2 --precise fprop --text text") == 0
     plain, skipped = SCRIPT["stored"](tmp_path / "convergence.jsonl").values()
     assert skipped["losses"][-1] == skipped["unquantized"] != plain["unquantized"]
 
@@ -78,7 +78,6 @@ def test_the_verdict(name, baseline, ends, within):
         ("--text short", "needs 10250 bytes"),
         ("--results text --text text", "--results 'text' is not this script's"),
         ("--seeds 0 --text text", "--seeds must be an integer from 1"),
-        ("--products fprop --text text", "--products needs --skip"),
         ("--width 30 --text text", "multiple of 8"),
     ],
 )

@@ -266,3 +266,12 @@ def test_a_row_count_that_depends_on_data(routed):
         y = within("current", run)(x)
         results.append([y, *torch.autograd.grad(y.square().sum(), [x, *model.parameters()])])
     assert_equal(*results)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    model, x = mlp(), randn(20, 32)
+    with quantized("current"):
+        exported, want = torch.export.export(model, (x,), strict=strict), model(x)
+    assert not torch.equal(want, model(x))
+    assert torch.equal(exported.module()(x), want)

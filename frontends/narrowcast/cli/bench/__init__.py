@@ -13,7 +13,7 @@ from typing import Any
 
 from narrowcast._extras import require
 from narrowcast.cli import _frameworks, info
-from narrowcast.cli._output import progress
+from narrowcast.cli._output import check_writable, progress
 from narrowcast.cli.bench import chart, report, workload
 from narrowcast.cli.bench.report import Result, render
 from narrowcast.cli.bench.workload import Workload, noting_failure
@@ -65,6 +65,8 @@ def _race(framework: str, each: Workload) -> list[Result]:
     )
     native = {name: on_gpu and here.supports(recipe).native for name, recipe in RECIPES.items()}
     native["fp8_dpa"] = native["current"]
+    if each.name.startswith("quantize"):  # It has no product to emulate.
+        native.clear()
     return [
         {"framework": framework, "workload": each.name, "variant": name}
         | {"ours": name in each.ours, "native": native.get(name), **result}
@@ -118,6 +120,8 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
     profiled = [x for x in frameworks if options.profile and _profiler().can_see(x, _on_gpu(x))]
     if options.profile and not profiled:
         raise ValueError("--profile sees JAX's kernels only on a GPU that PyTorch sees too")
+    if options.save:
+        check_writable("--save", options.save)
     results: list[Result] = []
     hardware = " and ".join(dict.fromkeys(map(_hardware, frameworks)))
 
@@ -125,7 +129,7 @@ def _measure(options: argparse.Namespace) -> dict[str, Any]:
         report.compare_frameworks(results)
         whole = info.machine() | {"hardware": hardware, "portable": options.portable}
         whole |= {"ok": not any(result.get("failed") for result in results), "results": results}
-        if options.save:
+        if options.save and results:  # Until then, the file may hold an earlier run.
             report.save(whole, options.save)
         return whole
 

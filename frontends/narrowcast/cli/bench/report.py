@@ -1,6 +1,7 @@
 """The results: compared between frameworks, in words, and in a file."""
 
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,12 @@ def render(report: dict[str, Any]) -> str:
 
 
 def save(report: dict[str, Any], path: Path) -> None:
+    """Whole or not at all, since a run may be cut short."""
+    target = path.resolve()
+    partial = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        path.write_text(json.dumps(report, indent=2) + "\n")
+        partial.write_text(json.dumps(report, indent=2) + "\n")
+        partial.replace(target)
     except OSError as error:
         raise ValueError(f"cannot write --save {str(path)!r}: {error.strerror}") from None
 
@@ -105,10 +110,13 @@ def load(path: Path) -> dict[str, Any]:
             report: dict[str, Any] = json.loads(file.read(_LARGEST))
         json.dumps(report, allow_nan=False)
         render(report)
-        if isinstance(report["hardware"], str):
-            return report
+        if not isinstance(report["hardware"], str):
+            raise TypeError("hardware is not text")
     except OSError as error:
         raise ValueError(f"cannot read --load {str(path)!r}: {error.strerror}") from None
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        pass
-    raise ValueError(f"--load {str(path)!r} is not a report from bench's --json or --save")
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise ValueError(
+            f"--load {str(path)!r} is not a report from bench's --json or --save: "
+            f"{type(error).__name__}: {error}"
+        ) from None
+    return report

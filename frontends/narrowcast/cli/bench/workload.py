@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import statistics
 import sys
 import time
@@ -203,18 +204,20 @@ def _burst(workload: Workload, step: Callable[[], Any], calls: int) -> float:
 def race(workload: Workload) -> dict[str, dict[str, Any]]:
     """Median wall time a step. The variants take turns, and so share any drift of the clocks."""
     results: dict[str, dict[str, Any]] = {name: {} for name in workload.variants}
-    bursts = {}
+    bursts, others = {}, workload.peers + workload.rivals
     for name, build in workload.variants.items():
-        with noting_failure(results[name], name not in workload.peers + workload.rivals):
+        with noting_failure(results[name], name not in others):
             step, facts = build()
             first = _burst(workload, step, 1)
             calls = max(1, round(_BURST_SECONDS / _burst(workload, step, 3)))
             results[name] |= facts() | {"first_call_seconds": first}
             bursts[name] = step, calls
-    rounds = [
-        {name: _burst(workload, *burst) for name, burst in bursts.items()} for _ in range(ROUNDS)
-    ]
-    seconds = {name: statistics.median(times[name] for times in rounds) for name in bursts}
+    times: dict[str, list[float]] = {name: [] for name in bursts}
+    for _, name in itertools.product(range(ROUNDS), bursts):
+        if "error" not in results[name]:  # Only now are all alive, so memory may yet run out.
+            with noting_failure(results[name], name not in others):
+                times[name].append(_burst(workload, *bursts[name]))
+    seconds = {name: statistics.median(own) for name, own in times.items() if len(own) == ROUNDS}
     baseline = next(iter(results))
     forms = [seconds[name] for name in (baseline, *workload.rivals) if name in seconds]
     for name, each in seconds.items():

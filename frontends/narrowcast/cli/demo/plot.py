@@ -1,10 +1,10 @@
 """The two loss curves, as a picture."""
 
-import os
 from pathlib import Path
 from typing import Any
 
 from narrowcast._extras import require
+from narrowcast.cli._output import check_writable
 
 _KINDS = ".png", ".svg", ".pdf", ".jpg", ".jpeg"
 
@@ -14,11 +14,7 @@ def check(path: Path) -> None:
     name = repr(str(path))
     if path.suffix.lower() not in _KINDS:
         raise ValueError(f"--plot {name} must end in one of {', '.join(_KINDS)}")
-    writable = os.access(path, os.W_OK) if path.exists() else os.access(path.parent, os.W_OK)
-    if path.is_dir() or not path.parent.is_dir() or not writable:
-        raise ValueError(
-            f"cannot write --plot {name}; name a file in a folder that you can write to"
-        )
+    check_writable("--plot", path)
     require("plot", "matplotlib")
 
 

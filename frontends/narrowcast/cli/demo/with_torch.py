@@ -12,7 +12,7 @@ from narrowcast.recipe import Recipe
 from narrowcast.torch._host import default_device
 
 
-def _block(size: Size, name: str, weights: list[Any]) -> nn.Module:
+def _block(size: Size, weights: list[Any]) -> nn.Module:
     block = te.TransformerLayer(
         size.width,
         4 * size.width,
@@ -24,7 +24,6 @@ def _block(size: Size, name: str, weights: list[Any]) -> nn.Module:
         bias=False,
         fuse_qkv_params=True,
         qkv_weight_interleaved=False,
-        name=name,
     )
     matrices = (each for each in block.parameters() if each.ndim == 2)
     for matrix, values in zip(matrices, weights, strict=True):
@@ -39,7 +38,7 @@ class Model(nn.Module):
         super().__init__()
         ends, blocks = size.weights(seed)
         self.tokens, self.positions, self.head = (nn.Parameter(torch.from_numpy(w)) for w in ends)
-        self.blocks = nn.Sequential(*(_block(size, f"block{i}", w) for i, w in enumerate(blocks)))
+        self.blocks = nn.Sequential(*(_block(size, weights) for weights in blocks))
         self.norm = nn.LayerNorm(size.width, NORM_EPSILON)
 
     def forward(self, tokens: Tensor) -> Tensor:
