@@ -97,7 +97,8 @@ def gather(options: argparse.Namespace) -> dict[str, dict[str, list[Run]]]:
         here = dispatch.current().capabilities(device)
         emulated = [name for name in options.recipe if not here.supports(RECIPES[name])]
         print(f"{framework} on {here.arch}: {size}, {passes:.1f} passes over the text")
-        print(f"  emulated: {emulated}; products left in bfloat16: {options.precise or []}")
+        print(f"  emulated: {', '.join(emulated) or 'none'}")
+        print(f"  products left in bfloat16: {', '.join(options.precise or ['none'])}")
         for name, seed in itertools.product(names, range(options.seeds)):
             of = {"framework": framework, "recipe": name, "seed": seed, **vars(size)}
             of["text"] = hashlib.sha256(data).hexdigest()[:16]
