@@ -27,9 +27,13 @@ def quantize_both_kernel(
     top, left = tiles.corner(tl.program_id(0), last, ROWS, COLS)
     r, c = top + tl.arange(0, ROWS), left + tl.arange(0, COLS)
     value, gradients = prologue.load_both(h, g, r, c, rows, width, FORMULA)
+    # First, since its codes take a quarter of the registers that its values do.
+    code_t, factor_t, _ = quantize.encode(
+        value, top, left, rows, width, None, None, note, 1, ACTIVATED
+    )
     if state is not None:
         state += state_offset
-    best = tl.zeros([ROWS, COLS], tl.float32)
+    best = tl.zeros([ROWS], tl.float32)
     for i in tl.static_range(BRANCHES):
         v, start = gradients[i], i * width
         sums.leave(partial_sums, top // ROWS * BRANCHES + i, c, width, v)
@@ -38,18 +42,20 @@ def quantize_both_kernel(
         )
         inside = tiles.inside(r, c, rows, last if i == BRANCHES - 1 else width)
         tl.store(tiles.address(codes + start, r, c, rows, stride)[0], code, inside)
-        best = tl.maximum(best, quantize.finite_size(v))
+        best = tl.maximum(best, tl.max(quantize.finite_size(v), 1))
     if state is not None:
         quantize.record(state, best)
     tl.store(scale + tl.zeros([1, 1], tl.int32), factor, top + left == 0)
-    code, factor, _ = quantize.encode(value, top, left, rows, width, None, None, note, 1, ACTIVATED)
     quantize.store(
-        tl.trans(code), factor, None, codes_t, scale_t, None, left, top, width, stride_t, ACTIVATED
-    )
+        tl.trans(code_t), factor_t, None, codes_t, scale_t, None,
+        left, top, width, stride_t, ACTIVATED,
+    )  # fmt: skip
 
 
 def lower(op: QuantizeBoth, specs: Specs, target: Target) -> Program:
-    program, results, tile = Program(specs), op.infer(specs), target.tiles.quantize
+    program, results = Program(specs), op.infer(specs)
+    # Left alone, the compiler takes a few registers too many for a second resident program.
+    tile = target.tiles.quantize._replace(registers=target.tiles.quantize_large.registers)
     h, state, _, found, note, g = program.inputs()
     source = prologue.Source.of(op.prologue, (h, g))
     found = found or amax.append(program, op.amax, source, target)[0]
