@@ -40,15 +40,29 @@ _processes.set_forkserver_preload(
 atexit.register(multiprocessing.forkserver._forkserver._stop)  # So that `time` counts the ranks.
 
 
+def _give_gloo_one_worker():
+    """With its two, DTensor's own gathers can corrupt the heap: see docs/distributed.md."""
+    gloo, start = dist.ProcessGroupGloo, dist.ProcessGroupGloo.__init__
+
+    def with_one_worker(self, store, rank, size, timeout):
+        options = gloo._Options()
+        options._devices, options._threads = [gloo.create_device(interface="lo")], 1
+        options._timeout = timeout
+        start(self, store, rank, size, options)
+
+    gloo.__init__ = with_one_worker
+
+
 def _rank(rank, world, folder, gpu, timeout, path, name, args, pipe):
     gc.freeze()  # Or a collection would copy every page that the rank shares with the server.
     faulthandler.enable()
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo", TORCH_FR_BUFFER_SIZE="9999")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", TORCH_FR_BUFFER_SIZE="9999")
     if not gpu:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     warnings.simplefilter("error", FallbackWarning)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    _give_gloo_one_worker()
     try:
         spec = importlib.util.spec_from_file_location("on_ranks", path)
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

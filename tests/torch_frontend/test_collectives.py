@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import ranks
+from narrowcast.torch import _collectives as collectives
 from narrowcast.torch._agreement import agree
 from narrowcast.torch._collectives import as_group
 from narrowcast.torch._host import HOST
@@ -48,3 +49,31 @@ def _collectives():
 
 def test_collectives_and_agreement():
     ranks.run(4, _collectives)
+
+
+def _gathers(backend):
+    wire, group, rank = HOST.collectives, as_group(dist.group.WORLD), dist.get_rank()
+
+    @torch.compiler.allow_in_graph
+    def twice(x):
+        started = [wire.all_gather(x * n, group) for n in (1, 2)]
+        return sum(map(wire.wait, started))
+
+    def coalesces(gather, rows):
+        whole = torch.arange(6.0 * rows).view(2 * rows, 3)
+        part = whole[rank * rows : (rank + 1) * rows].clone()
+        gather(part)  # Compiles it.
+        with torch.profiler.profile() as profile:
+            assert torch.equal(gather(part), 3 * whole)
+        return any("coalesced" in event.name for event in profile.events())
+
+    gather = torch.compile(twice, fullgraph=True, backend=backend) if backend else twice
+    found = [coalesces(gather, 2), coalesces(twice, 0)]
+    collectives._gather_on_cpu = torch.ops._c10d_functional.all_gather_into_tensor  # As on a GPU.
+    return [*found, coalesces(twice, 2)]
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager"])
+def test_no_gather_is_coalesced_under_gloo(backend):
+    """Those kill a rank, about once in a thousand tensor-parallel steps."""
+    assert ranks.run(2, _gathers, backend) == [[False, False, True]] * 2

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import narrowcast.torch as te
+from narrowcast.torch import _collectives
 from narrowcast.torch._collectives import TorchCollectives
 from narrowcast.torch._layer_host import LayerHost
 from narrowcast_core.ops.matmul import Matmul
@@ -113,6 +114,7 @@ def test_collectives_start_before_and_end_after_the_products_that_they_overlap()
 
 
 def held_for_backward():
+    _collectives._gather_on_cpu = torch.ops._c10d_functional.all_gather_into_tensor  # As on a GPU.
     x = randn(ROWS, HIDDEN, grad=True)
     parallel = {"tp_group": dist.group.WORLD, "parallel_mode": "column", "sequence_parallel": True}
     layer = te.Linear(HIDDEN, 8, **parallel)

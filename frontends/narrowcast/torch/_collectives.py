@@ -33,6 +33,28 @@ def _sendable(x: Tensor) -> Tensor:
     return x.view(torch.uint8) if x.element_size() == 1 else x
 
 
+def _whole(x: Tensor, size: int, name: str) -> Tensor:
+    return x.new_empty((size * x.shape[0], *x.shape[1:]))
+
+
+@torch.library.custom_op("narrowcast::gather_on_cpu", mutates_args=())
+def _gather_on_cpu(x: Tensor, size: int, name: str) -> Tensor:
+    """The functional all-gather, but not coalesced: those corrupt the heap under gloo.
+
+    Each of gloo's two workers stores the name of the collective that it has finished in one
+    `std::string`, with no lock (`ProcessGroupGloo::runLoop`). "ALLGATHER_COALESCED" is too long to
+    be held inline, so two that end together free one buffer twice. Our other names are short.
+    """
+    whole, group = _whole(x, size, name), process_group(Group(name, size))
+    part = x.clone()  # A compiler does not know that it is still being read, and would reuse it.
+    work = dist.all_gather(list(whole.tensor_split(size)), part, group, async_op=True)
+    torch._C._distributed_c10d._register_work(whole, work)
+    return whole
+
+
+_gather_on_cpu.register_fake(_whole)
+
+
 class TorchCollectives:
     def index(self, group: Group) -> int:
         return process_group(group).rank()
@@ -46,7 +68,7 @@ class TorchCollectives:
         return _Started(torch.ops._c10d_functional.all_reduce(bits, "max", group.name), x.dtype)
 
     def all_gather(self, x: Tensor, group: Group) -> _Started:
-        gather = torch.ops._c10d_functional.all_gather_into_tensor
+        gather = _gather_on_cpu if x.is_cpu else torch.ops._c10d_functional.all_gather_into_tensor
         return _Started(gather(_sendable(x), group.size, group.name), x.dtype)
 
     def reduce_scatter(self, x: Tensor, group: Group) -> _Started:
