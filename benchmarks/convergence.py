@@ -86,6 +86,7 @@ def stored(path: Path) -> dict[str, Run]:
 def gather(options: argparse.Namespace) -> dict[str, dict[str, list[Run]]]:
     """By framework and recipe, a run for each seed."""
     data, done = text.read(options.text), stored(options.results)
+    digest = hashlib.sha256(data).hexdigest()[:16]
     names = dict.fromkeys([BASELINE, *options.recipe])
     runs: dict[str, dict[str, list[Run]]] = {}
     for framework in _frameworks.choose(options.framework):
@@ -101,7 +102,7 @@ def gather(options: argparse.Namespace) -> dict[str, dict[str, list[Run]]]:
         print(f"  products left in bfloat16: {', '.join(options.precise or ['none'])}")
         for name, seed in itertools.product(names, range(options.seeds)):
             of = {"framework": framework, "recipe": name, "seed": seed, **vars(size)}
-            of["text"] = hashlib.sha256(data).hexdigest()[:16]
+            of["text"] = digest
             if options.precise and name != BASELINE:
                 of["precise"] = [product for product in PRODUCTS if product in options.precise]
             if device.kind == "gpu":
