@@ -4,6 +4,7 @@ The backend comes from NARROWCAST_BACKEND and NARROWCAST_ARCH. Tests marked `bac
 each; the rest run once for each framework, on the reference.
 """
 
+import gc
 import importlib
 import importlib.util
 import os
@@ -14,6 +15,8 @@ import pytest
 # Before JAX starts: the sharding tests need several devices, and PyTorch may share a real GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+gc.set_threshold(50_000)  # Tracing makes so many objects that the default costs seconds.
 
 FRAMEWORKS = [name for name in ("torch", "jax") if importlib.util.find_spec(name)]
 collect_ignore = [f"{name}_frontend" for name in ("torch", "jax") if name not in FRAMEWORKS]
