@@ -253,7 +253,10 @@ class Fused(Value):
 
     @functools.cached_property
     def _joint(self) -> Joint | None:
-        return None if self.form.partitioned else Joint.of(*self._products)
+        (first, second), activation = self._products, self.form.activation
+        if activation is None or self.form.partitioned:
+            return None
+        return Joint.of(first, second, activation.branches)
 
     def _through(
         self, host: Host, g: Array, saved: Arrays, width: int, state: Array, key: Array, into: Array
@@ -267,7 +270,7 @@ class Fused(Value):
         # A product that is split, or watched, must see each of its own steps.
         if type(first) is Linear and self._joint:
             da = second.to_input(host, outer, (w2,), codes, width, key)
-            inner, a, state = self._joint(host, h, da, codes[1], state, key)
+            inner, a, state = self._joint(host, h, da, codes[1], width, state, key)
             del da
             return inner, second.to_weight(host, outer, a, into), outer.db, state
         da, dw2, db2 = second.backward(host, outer, (h,), (w2,), codes, width, key, into)

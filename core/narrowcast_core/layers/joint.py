@@ -18,11 +18,12 @@ from narrowcast_core.ops.transpose import transposed
 
 class Joint(NamedTuple):
     op: QuantizeBoth
+    branches: int
     transposes: bool
     """Whether the first product's weight gradient needs a second copy."""
 
     @staticmethod
-    def of(first: Linear, second: Linear) -> "Joint | None":
+    def of(first: Linear, second: Linear, branches: int) -> "Joint | None":
         """None where the Casts, or the gradients that are wanted, do not allow it."""
         (_, _, of_gradient), (of_activation, _, _) = first._quantizers, second._quantizers
         if first._precise or not isinstance(of_activation, Quantizer):
@@ -33,16 +34,16 @@ class Joint(NamedTuple):
         if not (activated and activated.plain_tensor):
             return None
         both = QuantizeBoth(op.rows, None, op.slot, op.prologue, op.sums, activated=activated)
-        return Joint(both, op.cols is not None)
+        return Joint(both, branches, op.cols is not None)
 
     def __call__(
-        self, host: Host, h: Array, g: Array, note: Array, state: Array, key: Array
+        self, host: Host, h: Array, g: Array, note: Array, width: int, state: Array, key: Array
     ) -> tuple[Gradient, Arrays, Array]:
-        """The gradient of `h`; the second copy of the activation; the state."""
+        """The gradient of `h`; the second copy of the activation, which is so wide; the state."""
         op, turn = self.op, None
         out = host.run(op, h, state if op.delayed_max else None, key, None, note, g)
         if self.transposes:
-            cols = int(h.shape[1])  # Under dynamic shapes, a compiler guards on it.
+            cols = int(width) * self.branches  # Under dynamic shapes, a compiler guards on it.
             turn = functools.partial(transposed, host, op.casts[0], cols=cols)
         gradient = Gradient(Copies(out[:3], out[:3]), None, out[SUMS], turn=turn)
         return gradient, out[3:6], out[STATE] if op.delayed_max else state
