@@ -209,6 +209,10 @@ class TorchHost:
     ) -> Tensor:
         if a_scale.numel() == b_scale.numel() == 1:
             scales = a_scale.reshape(()), b_scale.reshape(())
+        elif a.is_cpu and torch.__version__ < "2.13":  # There, 2.11 takes no scales by row.
+            one = a_scale.new_ones(())
+            y = self.scaled_dot(a, one, b, one, None, "float32", fast) * a_scale * b_scale.T
+            return self.astype(y if bias is None else y + bias, dtype)
         else:
             scales = a_scale, b_scale.reshape(1, -1)
         if bias is not None:
