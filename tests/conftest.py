@@ -15,6 +15,8 @@ import pytest
 # Before JAX starts: the sharding tests need several devices, and PyTorch may share a real GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# With PyTorch 2.11 on Python 3.12, Inductor's pool of workers can hang for five minutes at exit.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 gc.set_threshold(50_000)  # Tracing makes so many objects that the default costs seconds.
 

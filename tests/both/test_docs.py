@@ -19,7 +19,9 @@ SAMPLES = {
 )
 def test_samples_run(page, tmp_path):
     script = tmp_path / f"{page.stem}_samples.py"  # A real file, since Triton reads its source.
-    script.write_text("\n".join(SAMPLES[page]))
+    script.write_text(code := "\n".join(SAMPLES[page]))
+    if "import transformers" in code:
+        pytest.importorskip("transformers")
     assert any(not name.startswith("__") for name in runpy.run_path(str(script)))
 
 
