@@ -15,6 +15,7 @@ from narrowcast_backends.dispatch import Device, Dispatcher
 from narrowcast_backends.runtime import Executable, Route
 from narrowcast_core.capabilities import Capabilities, canonical_arch
 from narrowcast_core.host import Arrays, Spec, Specs
+from narrowcast_core.ops.matmul import add_terms
 from narrowcast_core.ops.op import Op
 
 
@@ -212,7 +213,7 @@ class TorchHost:
         elif a.is_cpu and torch.__version__ < "2.13":  # There, 2.11 takes no scales by row.
             one = a_scale.new_ones(())
             y = self.scaled_dot(a, one, b, one, None, "float32", fast) * a_scale * b_scale.T
-            return self.astype(y if bias is None else y + bias, dtype)
+            return add_terms(self, y, bias, None, dtype)  # type: ignore[no-any-return]
         else:
             scales = a_scale, b_scale.reshape(1, -1)
         if bias is not None:
